@@ -1,5 +1,8 @@
-"""This module looks up PyTorch's private names for `private.py`, and remembers which rules are lost where this version
-of torch lacks one."""
+"""This module looks up PyTorch's private names for `private.py`, as that is imported.
+
+If this version of torch lacks a name that everything needs, it raises `UnsupportedTorch`. If only some rules need the
+name, it notes them in `LOST`. Each observer then turns those rules off, and the report lists them as unchecked.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,11 @@ import torch
 from gradwatch.model.errors import UnsupportedTorch
 
 LOST: dict[str, tuple[str, ...]] = {}
-"""This maps what this version of torch lacks, as the end of a sentence, to the rules that cannot do without it."""
+"""This maps each reason, such as "torch 2.6 has no `x`", to the names of the rules that cannot run because of it."""
 
 
 def lacking(what: str) -> str:
-    """Give the reason for a lost check, as a phrase that begins with the version of torch."""
+    """Return the reason for a lost check, as a phrase that begins with the version of torch."""
     return f"torch {torch.__version__} {what}"
 
 
@@ -30,14 +33,14 @@ def _find(path: str) -> Any:
 
 
 def required(path: str) -> Any:
-    """Give the object with this dotted path, or raise `UnsupportedTorch`."""
+    """Return the object with this dotted path, or raise `UnsupportedTorch`."""
     if (found := _find(path)) is None:
         raise UnsupportedTorch(lacking(f"has no `{path}`"))
     return found
 
 
 def optional(path: str, fallback: object, rules: Iterable[str] = ()) -> Any:
-    """Give the object with this dotted path. Where it is gone, give `fallback`, and note that `rules` are lost."""
+    """Return the object with this dotted path. Where it is gone, return `fallback`, and note that `rules` are lost."""
     if (found := _find(path)) is not None:
         return found
     if rules := tuple(rules):
@@ -46,18 +49,21 @@ def optional(path: str, fallback: object, rules: Iterable[str] = ()) -> Any:
 
 
 def code_of(path: str, rules: Iterable[str] = ()) -> Any:
-    """Give the code of a Python function, by which its frames are known, or `None` where there is no such code."""
-    code = getattr(inspect.unwrap(_find(path) or print), "__code__", None)
+    """Return a Python function's code object, by which its frames are recognised. Where there is none, return `None`,
+    and note that `rules` are lost."""
+    function = _find(path)
+    code = getattr(inspect.unwrap(function), "__code__", None) if function else None
     if code is None and (rules := tuple(rules)):
         LOST[lacking(f"has no Python function `{path}`")] = rules
     return code
 
 
 def patch_point(path: str, caller: str, rules: Iterable[str] | None) -> tuple[Any, str]:
-    """Give the owner and the name of a function to patch. With `None` for `rules`, every check needs it.
+    """Return the owner and the name of the Python function `path`, for `Patches.wrap`.
 
-    A patch is only heard while `caller` is Python code that looks the name up. Where that no longer holds, or the
-    function is gone, the owner is a placeholder on which a patch has no effect.
+    A patch takes effect only if the function `caller` still looks that name up. If it does not, or `path` is missing,
+    `rules` are lost, and the owner is a placeholder that can be patched to no effect. `None` for `rules` means that
+    every check needs the patch, so `UnsupportedTorch` is raised instead.
     """
     owner, _, name = path.rpartition(".")
     if not inspect.isfunction(_find(path)):

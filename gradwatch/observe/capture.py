@@ -2,7 +2,9 @@
 
 The file has the step's batches from a `DataLoader`, the weights and optimizer state from before its update, and torch's
 random state from before its forward pass. It has no scheduler or `GradScaler`, nor Python's or NumPy's random state.
-The flight recorder calls `request` once it has seen the spike, and the file is written before the update.
+
+`run/flight_recorder.py` calls `request` once it has seen the spike. The file is written after that backward pass, and
+again before the update if more passes have been accumulated since.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,38 +29,51 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _DEEPEST = 8
-_MOST_PASSES, _MOST_BATCHES = 1024, 128
+_MOST_PASSES = 1024
+_MOST_BATCHES = 128
 _SCALARS = (bool, int, float, str, bytes, type(None))
+_NUMERIC_KINDS = "biufc"
+
+
+class _Request(NamedTuple):
+    path: str
+    step: int
+    on_failure: Callable[[OSError], None]
 
 
 class Capture(Probe):
-    """This probe runs on every step, and keeps a copy of the step's batches until the update is made."""
+    """The observer calls this probe around every backward pass and step. It keeps a copy of the step's batches until
+    the update is made."""
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self.runs_from = 0
+        self.runs_from = 0  # on every pass, sampled or not
         self._data = BoundedDict[Batch, object](_MOST_BATCHES)
         self._random_now = _random_state()
         """This is the random state as of the latest fetch, pass or step, and so before the next forward pass."""
         self._passes: dict[int, dict[str, Tensor]] = {}
         """These are the passes since the last update, each with the random state from before its forward pass."""
-        self._wanted: tuple[str, int, Callable[[OSError], None]] | None = None
-        """This is the path and the step of the file that was asked for, and the function to tell of a failure."""
+        self._wanted: _Request | None = None
+        """This is the file that was asked for. It is forgotten when the next step begins."""
         self._saved_after = 0
-        """That file was last written after this many passes. Under accumulation it is written again."""
+        """This is the number of the pass after which that file was last written, or 0 if it has not been."""
         observer.loaders.listeners.append(self._fetched)
 
     def _fetched(self, batch: Batch, data: object, iterator: object) -> None:
-        self._data[batch], self._random_now = plain(data, Tensor.clone), _random_state()
+        self._data[batch] = plain(data, Tensor.clone)
+        self._random_now = _random_state()
 
     def request(self, path: str, step: int, on_failure: Callable[[OSError], None]) -> None:
         """Save the step that is under way, as soon as that is safe and before its update."""
-        self._wanted, self._saved_after = (path, step, on_failure), 0
+        self._wanted = _Request(path, step, on_failure)
+        self._saved_after = 0
 
     def before_backward(self, running: RunningPass) -> None:
         observer = self.observer
-        if observer.updated_after in self._passes or observer.changes.cleared_at >= running.number - 1:
-            self._passes, self._wanted = {}, None
+        is_new_step = observer.updated_after in self._passes or observer.changes.cleared_at >= running.number - 1
+        if is_new_step:
+            self._passes = {}
+            self._wanted = None
         if len(self._passes) < _MOST_PASSES:
             self._passes[running.number] = self._random_now
         oldest = min((batch.fetched_after for batch in observer.loaders.used_by(list(self._passes))), default=0)
@@ -66,7 +81,7 @@ class Capture(Probe):
             del self._data[batch]
 
     def after_backward(self, running: RunningPass) -> None:
-        if self._wanted and not self._saved_after:  # no step of an optimizer may follow
+        if self._wanted and not self._saved_after:  # an optimizer's step may never come
             self.save(running.call.frame)
         self._random_now = _random_state()
 
@@ -77,12 +92,29 @@ class Capture(Probe):
         """Write the file that was asked for, unless it holds all of the step's passes already."""
         if self._wanted is None or self._saved_after == self.observer.pass_count:
             return
-        (path, step, on_failure), self._saved_after = self._wanted, self.observer.pass_count
-        survey = self.observer.names.survey(frame)
+        path, step, on_failure = self._wanted
+        self._saved_after = self.observer.pass_count
+        content = self._content(step, frame)
+        partial_path = f"{path}.partial"
+        try:
+            with open(partial_path, "wb") as file, self.observer.saves.ignoring():
+                torch.save(plain(content, reading.on_host), file)
+            os.replace(partial_path, path)
+        except (OSError, RuntimeError) as error:  # torch's writer turns a full disk into the latter
+            self._wanted = None
+            with suppress(OSError):
+                os.remove(partial_path)
+            on_failure(error if isinstance(error, OSError) else OSError(0, "the disk is full or failing"))
+
+    def _content(self, step: int, frame: FrameType) -> dict[str, object]:
+        """Return what to save. The models and optimizers are those that the variables on the stack lead to."""
+        observer = self.observer
+        survey = observer.names.survey(frame)
         roots = (survey.module_names[key] for key in survey.modules if key in survey.module_names)
-        optimizers = [(self.observer.optimizers.unwrapped(found), name) for found, name in survey.optimizers.values()]
-        batches = self.observer.loaders.used_by(list(self._passes))
-        content = {
+        optimizers = [(observer.optimizers.unwrapped(outer), name) for outer, name in survey.optimizers.values()]
+        batches = observer.loaders.used_by(list(self._passes))
+        first_random_state = next(iter(self._passes.values()), self._random_now)
+        return {
             "step": step,
             "batches": [self._data[batch] for batch in batches if batch in self._data],
             "models": {name: state for module, name in roots if (state := _state_of(module))},
@@ -90,18 +122,8 @@ class Capture(Probe):
                 name or type(optimizer).__name__: plain(torch.optim.Optimizer.state_dict(optimizer))
                 for optimizer, name in optimizers
             },
-            **next(iter(self._passes.values()), self._random_now),
+            **first_random_state,
         }
-        draft = f"{path}.partial"
-        try:
-            with open(draft, "wb") as file, self.observer.saves.ignoring():
-                torch.save(plain(content, reading.on_host), file)
-            os.replace(draft, path)
-        except (OSError, RuntimeError) as error:  # torch's writer turns a full disk into the latter
-            self._wanted = None
-            with suppress(OSError):
-                os.remove(draft)
-            on_failure(error if isinstance(error, OSError) else OSError(0, "the disk is full or failing"))
 
 
 def plain(value: Any, convert: Callable[[Tensor], Tensor] = Tensor.detach, depth: int = 0) -> object:
@@ -112,7 +134,7 @@ def plain(value: Any, convert: Callable[[Tensor], Tensor] = Tensor.detach, depth
     if type(value) in _SCALARS:
         return value
     if isinstance(value, np.ndarray | np.generic):
-        return plain(torch.from_numpy(np.array(value)), convert) if value.dtype.kind in "biufc" else None
+        return plain(torch.from_numpy(np.array(value)), convert) if value.dtype.kind in _NUMERIC_KINDS else None
     if isinstance(value, Tensor):
         local = value if value.is_sparse else private.local_values(value)
         return convert(Tensor.detach(local).as_subclass(Tensor)) if private.is_plain(local) else None
@@ -123,7 +145,8 @@ def plain(value: Any, convert: Callable[[Tensor], Tensor] = Tensor.detach, depth
 
 
 def _state_of(root: nn.Module) -> dict[str, Tensor]:
-    """Do what `state_dict` does, but run none of its hooks: a sharded model's would wait for the other ranks."""
+    """Return a module's parameters and persistent buffers as `state_dict` does, but run none of its hooks: a sharded
+    model's would wait for the other ranks."""
     state = {}
     for prefix, module in nn.Module.named_modules(root, remove_duplicate=False):
         parameters, _, buffers = private.members(module)

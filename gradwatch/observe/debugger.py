@@ -1,5 +1,8 @@
 """This module implements `--pdb`: it opens the program's debugger as if `breakpoint()` stood on the user's current
-line."""
+line.
+
+The dispatcher calls it once a finding has asked for the debugger, and no backward pass is running.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,8 @@ from gradwatch.observe.naming.sites import Author, author, stack
 
 
 def open_at(frame: FrameType) -> None:
-    """Call `sys.breakpointhook` from code that has the file, line, name and variables of the user's innermost frame.
+    """Call `sys.breakpointhook` from generated code that has the file, line, name and variables of the user's innermost
+    frame. A function's local variables are copied, so assigning to them at the prompt has no effect.
 
     A debugger that was told to stop in the real frame would get there only after the update.
     """
@@ -19,7 +23,8 @@ def open_at(frame: FrameType) -> None:
     user = next((above for above in frames if author(above.f_code.co_filename) is Author.USER), frames[0])
     tree = ast.parse("__import__('sys').breakpointhook()\npass")
     # Before Python 3.13, pdb stops at the next line that begins, and from then on in the line of the call.
-    for statement, line in zip(tree.body, (user.f_lineno + (sys.version_info < (3, 13)), user.f_lineno)):
+    call_line = user.f_lineno + 1 if sys.version_info < (3, 13) else user.f_lineno
+    for statement, line in zip(tree.body, (call_line, user.f_lineno)):
         for node in ast.walk(statement):
             if hasattr(node, "lineno"):
                 node.lineno = node.end_lineno = line  # type: ignore[attr-defined]

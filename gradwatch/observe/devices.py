@@ -13,11 +13,12 @@ _WITHOUT_VALUES = ("meta", "xla", "lazy")
 """On these devices a read is impossible, or makes the program compile and run a graph."""
 _BUILT = ((torch.cuda, torch.backends.cuda.is_built()), (torch.xpu, bool(getattr(torch.version, "xpu", None))))
 CAPTURING = [api for api, is_built in _BUILT if is_built and hasattr(api, "is_current_stream_capturing")]
-"""This holds the kinds of device on which this build of PyTorch can record a graph."""
+"""These are `torch.cuda` and `torch.xpu`, as far as this build can capture graphs on them. Code that runs on every step
+tests it first, to save the call of `is_capturing`."""
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Tell whether the tensor's elements can be read now, without side effects on its device."""
+    """Return whether the tensor's elements can be read now, without side effects on its device."""
     return tensor.is_cpu or (tensor.device.type not in _WITHOUT_VALUES and not is_capturing())
 
 
@@ -30,6 +31,6 @@ def is_capturing() -> bool:
 
 
 def is_device_error(error: BaseException) -> bool:
-    """Has a kernel failed? The device reports that at any later call, ours too, and goes on doing so."""
+    """Return whether this error reports a failed kernel. The device raises it at every later call, including ours."""
     is_typed = isinstance(error, getattr(torch, "AcceleratorError", ()))  # from torch 2.8 on
     return is_typed or (isinstance(error, RuntimeError) and str(error).startswith(("CUDA error", "HIP error")))

@@ -1,8 +1,9 @@
-"""As a program ends, this module looks for a NaN that no backward pass was given, for the rule `nonfinite-loss`.
+"""As a program ends, this module looks in its variables for a NaN that never reached a backward pass, for the rule
+`nonfinite-loss`.
 
-Either the NaN has ended the program with an exception, or the program has skipped `backward()` for every such loss. It
-is looked for in the program's variables. A tensor is newer than the last pass if its autograd sequence number is
-higher.
+Either the NaN has ended the program with an exception (`NonfiniteCrash`), or the program has skipped `backward()` for
+every such loss (`LossesSkipped`). A tensor is newer than the last pass if the autograd sequence number of its `grad_fn`
+is higher than that of the pass's loss.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from gradwatch.blame import source
 from gradwatch.model.measures import LossesSkipped, NonfiniteCrash
-from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Origin
+from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Origin, Site
 from gradwatch.observe import containers, private, reading, values
 from gradwatch.observe.graph import Graph, node_of
 from gradwatch.observe.naming import sites
@@ -29,8 +30,8 @@ from gradwatch.observe.tracking import nonfinite
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
-_NAMES_NAN = re.compile(r"\bnans?\b", re.IGNORECASE)
-_MAY_BE_NAN = re.compile(
+_MENTIONS_NAN = re.compile(r"\bnans?\b", re.IGNORECASE)
+_SUGGESTS_NAN = re.compile(
     r"\bnans?\b|\binf\b|finite|infinity|between 0 and 1|satisfy the constraint|within the support", re.IGNORECASE
 )
 _MOST_FRAMES = 16
@@ -47,79 +48,101 @@ class Endings:
         self._observer = observer
         self._start = private.next_sequence_number()
 
-    def _latest(self) -> tuple[GraphShape | None, int]:
-        """Give the latest pass, and the sequence number of its loss."""
+    def _latest_pass(self) -> GraphShape | None:
+        """Return the node types and sequence numbers of the latest pass's graph, or `None` if it had none."""
         recent = self._observer.shapes.recent
-        return (recent[-1], recent[-1].numbers[0]) if recent and len(recent[-1].numbers) else (None, self._start - 1)
+        return recent[-1] if recent and len(recent[-1].numbers) else None
+
+    def _latest_loss_number(self) -> int:
+        """Return the sequence number of the latest pass's loss, or else the last from before the watch."""
+        latest = self._latest_pass()
+        return self._start - 1 if latest is None else latest.numbers[0]
 
     def crashed(self, error: BaseException) -> None:
-        """Tell the rules of a NaN that has ended the program.
+        """Emit `NonfiniteCrash` if a NaN in the variables of the traceback's frames seems to have caused this error.
 
-        Either the error's text speaks of such values, or the program's own check raised it while holding such a loss.
+        If the error's text suggests such values, any tensor counts. Otherwise the error must come from `sys.exit` with
+        a failure, or from the user's own `raise` or `assert`, and only scalars count. A tensor from before the latest
+        pass counts only if the text says "NaN".
         """
         if not isinstance(error, Exception | SystemExit) or (isinstance(error, SystemExit) and not error.code):
             return
         site, frames, _ = sites.unwound(error.__traceback__)
         message = " ".join(arg for arg in error.args if isinstance(arg, str))
-        is_named = bool(_MAY_BE_NAN.search(message))
-        statement = None if site.library or is_named else source.statement(site.file_line)
-        if not (is_named or isinstance(error, SystemExit) or isinstance(statement, ast.Raise | ast.Assert)):
+        suggests_nan = bool(_SUGGESTS_NAN.search(message))
+        statement = None if site.library or suggests_nan else source.statement(site.file_line)
+        if not (suggests_nan or isinstance(error, SystemExit) or isinstance(statement, ast.Raise | ast.Assert)):
             return
-        since, step = self._latest()[1], self._observer.now().next_step
+        observer = self._observer
+        since = self._latest_loss_number()
+        step = observer.now().next_step
         with contextlib.suppress(RuntimeError):  # after a failed assertion, an accelerator refuses every read
             held = _tensors(map(sites.variables, frames[:_MOST_FRAMES]))
-            broken = [x for x in held if (is_named or x.numel() == 1) and _is_broken(x)]
-            if fresh := [x for x in broken if _number(x) > since]:
+            broken = [tensor for tensor in held if (suggests_nan or tensor.numel() == 1) and _is_nonfinite(tensor)]
+            if fresh := [tensor for tensor in broken if _number(tensor) > since]:
                 first = min(fresh, key=_number)
-                name = self._observer.names.of_tensor(first, frames)
-                self._observer.emit(NonfiniteCrash(site, step, name, self._origin(Graph([first]))))
-            elif broken and self._observer.pass_count and _NAMES_NAN.search(message):
-                self._observer.emit(NonfiniteCrash(site, step, self._observer.names.of_tensor(broken[0], frames), None))
+                name = observer.names.of_tensor(first, frames)
+                observer.emit(NonfiniteCrash(site, step, name, self._origin(Graph([first]))))
+            elif broken and observer.pass_count and _MENTIONS_NAN.search(message):
+                observer.emit(NonfiniteCrash(site, step, observer.names.of_tensor(broken[0], frames), None))
 
     def ended(self) -> None:
-        """Tell the rules of a loss that is not finite, and was computed after the last `backward()`."""
-        latest, since = self._latest()
-        made = private.next_sequence_number() - since
-        if made < 2 or not (latest or self._observer.optimizers.by_id):
+        """Emit `LossesSkipped` if a variable holds a loss that is not finite, and is newer than the last `backward()`.
+
+        A scalar counts as a loss if its graph has the same nodes as the latest pass's. Without any pass, every scalar
+        counts, provided that the program has an optimizer.
+        """
+        latest = self._latest_pass()
+        since = self._latest_loss_number()
+        nodes_since = private.next_sequence_number() - since  # counting that loss's own node
+        if nodes_since < 2 or not (latest or self._observer.optimizers.by_id):
             return
         frames = [above for above in sites.stack(sys._getframe()) if sites.user_files([above])]
         scopes = [*map(sites.variables, frames[:_MOST_FRAMES]), getattr(sys.modules.get("__main__"), "__dict__", {})]
         with contextlib.suppress(RuntimeError):
-            losses = (x for x in _tensors(scopes) if x.numel() == 1 and _number(x) > since and _is_broken(x))
+            losses = (x for x in _tensors(scopes) if x.numel() == 1 and _number(x) > since and _is_nonfinite(x))
             for loss in losses:
                 graph = Graph([loss])
                 if latest is None or graph.kinds == latest.kinds:
-                    count = made // (_number(loss) - min(map(private.sequence_number, graph.nodes)) + 1)
-                    site, step = latest.site if latest else NOWHERE, self._observer.now().next_step
-                    self._observer.emit(LossesSkipped(site, step, count, self._origin(graph)))
+                    nodes_per_loss = _number(loss) - min(map(private.sequence_number, graph.nodes)) + 1
+                    site = latest.site if latest else NOWHERE
+                    step = self._observer.now().next_step
+                    self._observer.emit(LossesSkipped(site, step, nodes_since // nodes_per_loss, self._origin(graph)))
                     return
 
     def _origin(self, graph: Graph) -> NonfiniteOrigin | None:
         """Find the operation in this graph that first made a NaN or an infinity, and its line."""
         if (culprit := nonfinite.in_forward(graph)) is None:
             return None
-        shapes, latest = self._observer.shapes, self._latest()[0]
+        latest = self._latest_pass()
         shape = shape_of(latest.site if latest else NOWHERE, graph)
-        origin = shapes.locate(shape, culprit.node).origin
-        if (origin.is_inferred or not origin.site.line) and latest and (traced_alike := shapes.traced_alike(latest)):
-            # The forward pass was cut off, so its nodes are among the first that a whole one makes.
-            offset = min(traced_alike.shape.numbers) - min(shape.numbers)
-            places = {number - offset: at for at, number in enumerate(traced_alike.shape.numbers)}
-            ours = [(number, kind) for number, kind in zip(shape.numbers, shape.kinds) if number < _LEAF_NUMBERS]
-            is_alike = all(
-                number in places and traced_alike.shape.kinds[places[number]] is kind for number, kind in ours
-            )
-            if (
-                is_alike
-                and (at := places.get(shape.numbers[culprit.node])) is not None
-                and (span := traced_alike.spans[at])
-            ):
-                origin = Origin(origin.operation, span.site, is_inferred=True)
+        origin = self._observer.shapes.locate(shape, culprit.node).origin
+        if not origin.is_traced and latest and (site := self._site_in_whole_pass(shape, culprit.node, latest)):
+            origin = Origin(origin.operation, site, is_inferred=True)
         return NonfiniteOrigin(origin, culprit.phase, shape.site, "", culprit.shapes, culprit.is_certain)
+
+    def _site_in_whole_pass(self, partial: GraphShape, index: int, latest: GraphShape) -> Site | None:
+        """Return the line of node `index` in a forward pass that was cut off, or `None` if it is not known.
+
+        The nodes of such a pass are among the first that a whole one makes. So they are matched, in the order of their
+        making, with those of a pass like `latest` whose lines were traced.
+        """
+        traced = self._observer.shapes.traced_alike(latest)
+        if not traced:
+            return None
+        offset = min(traced.shape.numbers) - min(partial.numbers)
+        traced_index = {number - offset: at for at, number in enumerate(traced.shape.numbers)}
+        for number, kind in zip(partial.numbers, partial.kinds):
+            is_matched = number in traced_index and traced.shape.kinds[traced_index[number]] is kind
+            if number < _LEAF_NUMBERS and not is_matched:
+                return None
+        at = traced_index.get(partial.numbers[index])
+        span = None if at is None else traced.spans[at]
+        return span.site if span else None
 
 
 def _tensors(scopes: Iterable[Mapping[str, Any]]) -> Iterator[Tensor]:
-    """Give the tensors in variables, and in the lists and dictionaries that variables hold."""
+    """Yield the tensors in variables, and in the lists and dictionaries that variables hold."""
     for scope in scopes:
         for value in list(scope.values()):
             members = containers.members_of(value, _MOST_ITEMS)
@@ -127,11 +150,11 @@ def _tensors(scopes: Iterable[Mapping[str, Any]]) -> Iterator[Tensor]:
 
 
 def _number(tensor: Tensor) -> int:
-    """Give the sequence number of the tensor's node, or -1 if it has none."""
+    """Return the sequence number of the tensor's node, or -1 if it has none."""
     return -1 if (node := node_of(tensor)) is None else private.sequence_number(node)
 
 
-def _is_broken(tensor: Tensor) -> bool:
-    """Tell whether the tensor holds a NaN, or is an infinite scalar. Infinity in a larger tensor may be a mask."""
+def _is_nonfinite(tensor: Tensor) -> bool:
+    """Return whether the tensor holds a NaN, or is an infinite scalar. Infinity in a larger tensor may be a mask."""
     peak = reading.peak(tensor) or 0.0
     return math.isnan(peak) or (math.isinf(peak) and tensor.numel() == 1)

@@ -20,17 +20,19 @@ _LONGEST = 4096
 
 
 class EventQueue:
-    """The ledger sees whole events, in order, whichever device their numbers come from."""
+    """This class passes each event to `deliver`, which hands it to the ledger and the rules, as soon as all earlier
+    ones have gone."""
 
     def __init__(self, deliver: Callable[[Event], None], always_waits: bool) -> None:
         self.always_waits = always_waits
-        """This tells whether each entry waits for its numbers at once, as in a strict or a thorough watch, and under
+        """If true, each entry waits for its numbers at once. That is so in a strict or a thorough watch, and under
         `--pdb`, `--capture` and `--record`."""
         self.waiting: deque[tuple[Sequence[Pending[Any]], Callable[..., object], tuple[Any, ...]]] = deque()
         """Each entry has the values that it needs, the function to call once they are here, and its arguments."""
         self._deliver = deliver
         self.is_delivering = False
-        """This tells whether the entry that is running has waited, so that the program may have moved on."""
+        """This is true while entries from `waiting` are being run. The program may have moved on since they were
+        queued."""
 
     def emit(self, event: Event) -> None:
         """Send an event, after all that are still waiting."""
@@ -40,7 +42,10 @@ class EventQueue:
             self._deliver(event)
 
     def later(self, needs: Sequence[Pending[Any]], action: Callable[..., object], *args: Any) -> None:
-        """Call `action` once its numbers have arrived and its turn has come. What it emits takes this place."""
+        """Call `action(*args)` once all of `needs` have arrived and all earlier entries have run, which may be at once.
+
+        The events that it emits take this entry's position in the order.
+        """
         if not self.is_delivering:
             is_ready = not self.waiting
             for pending in needs:
@@ -53,7 +58,8 @@ class EventQueue:
         action(*args)
 
     def poll(self) -> None:
-        """Deliver what has arrived by now."""
+        """Run the entries whose numbers have arrived. It waits only while more than `_LONGEST` are queued, and does
+        nothing under a dispatch mode or a transform."""
         if not private.is_intercepted():  # a dispatch mode would see our work on the host
             self._run(lambda needs: len(self.waiting) > _LONGEST or all(map(Pending.poll, needs)))
 
@@ -61,12 +67,14 @@ class EventQueue:
         """Deliver everything. That waits for the device at most once, since its work is done in order."""
         if self.is_delivering or not self.waiting:
             return
-        for pending in next((needs for needs, _, _ in reversed(self.waiting) if needs), ())[::-1]:
+        last_needs = next((needs for needs, _, _ in reversed(self.waiting) if needs), ())
+        for pending in reversed(last_needs):
             pending.value()
         self._run(lambda needs: True)
 
     def drain_within(self, seconds: float) -> bool:
-        """Deliver what arrives in this time, without blocking on a device that may be stuck. Tell if that was all."""
+        """Deliver what arrives in this time, without blocking on a device that may be stuck. Return whether the queue
+        is empty."""
         deadline = time.monotonic() + seconds
         while True:
             self._run(lambda needs: all(map(Pending.poll, needs)))
@@ -79,8 +87,11 @@ class EventQueue:
             return
         try:
             self.is_delivering = True
-            while self.waiting and is_due(self.waiting[0][0]):
-                _, action, args = self.waiting.popleft()
+            while self.waiting:
+                needs, action, args = self.waiting[0]
+                if not is_due(needs):
+                    break
+                self.waiting.popleft()
                 action(*args)
         finally:
             self.is_delivering = False

@@ -24,6 +24,7 @@ _LONGEST_DERIVATION = 4
 """A result counts as derived from one leaf if at most this many operations lie between them."""
 _LONGEST_SAFE_CHAIN = 2000
 """Freeing a graph with more nodes than this may overflow the stack; see `_free_in_parts`."""
+_MOST_LINEAR_NODES = 2000
 _LINEAR = frozenset(
     {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "Stack", "View", "Squeeze", "Unsqueeze", "ToCopy", "Clone"}
 )
@@ -43,6 +44,7 @@ _BACKENDS = {
 """This maps each operation to the other names that its node has on some backend. No other module knows those."""
 _OPERATIONS = {name: operation for operation, names in _BACKENDS.items() for name in names.split()}
 _BIAS_FIRST = "AddmmBackward0"
+"""This node has its bias as its first operand, where other layers have it last."""
 _SAVED_AS = {"input": ("mat1", "input", "self"), "mask": ("attn_mask", "attn_bias")}
 _ACCUMULATORS = repeat(AccumulateGrad)
 _variable = attrgetter("variable")
@@ -54,7 +56,7 @@ class Graph:
 
     def __init__(self, outputs: Iterable[Tensor | GradientEdge]) -> None:
         nodes: list[Node] = []
-        bare: dict[int, Tensor] = {}
+        leaf_outputs: dict[int, Tensor] = {}
         seen: set[Node] = {None}
         for output in outputs:
             node = output.grad_fn if isinstance(output, Tensor) else output.node
@@ -62,7 +64,7 @@ class Graph:
                 seen.add(node)
                 nodes.append(node)
             elif node is None and isinstance(output, Tensor) and output.requires_grad:
-                bare[id(output)] = output
+                leaf_outputs[id(output)] = output
         self.roots = nodes.copy()
         """These are the nodes of the outputs themselves."""
         for node in nodes:
@@ -78,24 +80,26 @@ class Graph:
         """This has the class of each node, in the same order."""
         self.leaves: list[Tensor] = list(map(_variable, compress(nodes, map(is_, self.kinds, _ACCUMULATORS))))
         """These are the tensors of the `AccumulateGrad` nodes, and any output that is itself a leaf."""
-        if bare:
-            self.leaves = list((bare | dict(zip(map(id, self.leaves), self.leaves))).values())
+        if leaf_outputs:
+            self.leaves = list((leaf_outputs | dict(zip(map(id, self.leaves), self.leaves))).values())
 
     @functools.cached_property
     def operations(self) -> frozenset[type]:
+        """These are the distinct classes of the nodes."""
         return frozenset(self.kinds)
 
     @functools.cached_property
     def edges(self) -> dict[Node, list[Node]]:
+        """This maps each node to its children."""
         return {node: children(node) for node in self.nodes}
 
     def operation_nodes(self) -> list[Node]:
-        """Give the nodes other than the leaves' own."""
+        """Return the nodes other than the leaves' own."""
         return [node for node in self.nodes if type(node) is not AccumulateGrad]
 
     def outline(self) -> Hashable:
-        """Give the graph's kinds of operation and the terms of its loss, which stay as experts or layers come and
-        go."""
+        """Return a coarse description of the graph: its set of node classes, and the classes in its loss's
+        `linear_part`. That stays the same as experts or layers come and go."""
         return self.operations, tuple(map(type, linear_part(self.roots)))
 
     def bottom_up(self) -> list[Node]:
@@ -112,36 +116,37 @@ class Graph:
         return list(order)
 
     def feeds(self, groups: Mapping[int, int]) -> set[tuple[int, int]]:
-        """Give the pairs (a, b) where the forward pass fed something made from group a's leaves into group b's.
+        """Return the pairs (a, b) where the forward pass fed something made from group a's leaves into group b's.
 
         `groups` gives each leaf's `id` the small number of its group, such as its optimizer's. A generator feeds its
         discriminator in this sense: its result is an operand of the node in which a weight of the discriminator is
         first used.
         """
-        below: dict[Node, int] = {}
-        alone: dict[Node, int] = {}
-        meetings: set[tuple[int, int]] = set()
+        groups_below: dict[Node, int] = {}  # a bit mask of the groups that the node depends on
+        weight_group: dict[Node, int] = {}  # for a leaf, and for a function of that leaf alone, such as its transpose
+        uses: set[tuple[int, int]] = set()  # the mask of a node that uses a weight, and the group of that weight
         for node in self.bottom_up():
             inputs = self.edges[node]
             if type(node) is AccumulateGrad:
                 if (group := groups.get(id(node.variable))) is not None:
-                    alone[node] = group
-                below[node] = 0 if group is None else 1 << group
+                    weight_group[node] = group
+                groups_below[node] = 0 if group is None else 1 << group
                 continue
-            below[node] = 0
+            groups_below[node] = 0
             for child in inputs:
-                below[node] |= below[child]
-            if len(inputs) == 1 and inputs[0] in alone:
-                alone[node] = alone[inputs[0]]
+                groups_below[node] |= groups_below[child]
+            if len(inputs) == 1 and inputs[0] in weight_group:
+                weight_group[node] = weight_group[inputs[0]]
             else:
-                meetings.update((below[node], alone[child]) for child in inputs if child in alone)
-        return {(a, b) for mask, b in meetings for a in range(mask.bit_length()) if mask >> a & 1 and a != b}
+                uses.update((groups_below[node], weight_group[child]) for child in inputs if child in weight_group)
+        return {(a, b) for mask, b in uses for a in range(mask.bit_length()) if mask >> a & 1 and a != b}
 
 
 def _free_in_parts(nodes: Iterable[Node]) -> None:
-    """Once Python has seen its nodes, PyTorch 2.13 frees a chain by recursion in C, which overflows the stack.
+    """Prepare a long graph so that it can be freed later without overflowing the stack. Nothing is freed here.
 
-    Python frees nested containers without deep recursion, so each node's children are held by one as well.
+    Once Python has seen its nodes, PyTorch 2.13 frees a chain by recursion in C. Python frees nested containers without
+    deep recursion, so each node's children are held by a tuple as well.
     """
     for node in nodes:
         if type(node) is not AccumulateGrad:
@@ -160,12 +165,13 @@ def in_operand_order(node: Node, per_edge: Sequence[_T]) -> Sequence[_T]:
 
 
 def operands(node: Node) -> Sequence[tuple[Node, int]]:
-    """Give the node's edges, in the same order on every device."""
+    """Return the node's edges, in the same order on every device."""
     return in_operand_order(node, node.next_functions)
 
 
 def saved_operand(node: Node, name: str) -> Tensor | None:
-    """Give a saved tensor, or `None` where it is not plain, is gone, or reading it would run a hook of the program's.
+    """Return a tensor that the node has saved. Return `None` if it is missing, freed or changed, is not an ordinary
+    dense tensor, or reading it may run a hook of the program's. Under torch 2.6 it always may.
 
     A layer's `input` and an attention's `mask` are found under whichever name the backend has saved them.
     """
@@ -178,8 +184,8 @@ def saved_operand(node: Node, name: str) -> Tensor | None:
 
 
 def node_of(tensor: Tensor) -> Node:
-    """Give the tensor's `grad_fn`. Asking for that raises for a view that was made without tracking and has been
-    changed since."""
+    """Return the tensor's `grad_fn`, or `None` where asking for it raises. That happens for a view that was made under
+    `no_grad` and has been changed since."""
     try:
         return tensor.grad_fn
     except RuntimeError:
@@ -191,7 +197,8 @@ def children(node: Node) -> list[Node]:
 
 
 def sole_leaf(node: Node) -> Tensor | None:
-    """Give the leaf that the node is a short function of, if it has no other input with a gradient."""
+    """Return the leaf from which a chain of at most `_LONGEST_DERIVATION` operations leads to this node. Return `None`
+    if there is no such chain, or one of them has a second operand that requires grad."""
     for _ in range(_LONGEST_DERIVATION + 1):
         if type(node) is AccumulateGrad:
             leaf: Tensor = node.variable
@@ -203,10 +210,11 @@ def sole_leaf(node: Node) -> Tensor | None:
 
 
 def linear_part(roots: Sequence[Node]) -> Iterator[Node]:
-    """Give the nodes that the loss depends on linearly, down to and including each term's own. It stops after 2,000."""
+    """Yield the nodes that the loss depends on linearly, such as sums, means and products with a constant, down to and
+    including the node of each term. It stops after `_MOST_LINEAR_NODES`."""
     waiting = list(roots)
     seen: set[Node] = set()
-    while waiting and len(seen) < 2000:
+    while waiting and len(seen) < _MOST_LINEAR_NODES:
         if (node := waiting.pop()) in seen or type(node) is AccumulateGrad:
             continue
         seen.add(node)
@@ -217,15 +225,17 @@ def linear_part(roots: Sequence[Node]) -> Iterator[Node]:
 
 
 def sums(roots: Sequence[Node]) -> Iterator[Node]:
-    """Give the additions among the loss's terms that have an operand without a gradient."""
-    additions = (node for node in linear_part(roots) if operation_of(type(node)) in ("Add", "Sub", "Rsub", "Stack"))
-    return (
-        node for node in additions if len(node.next_functions) < 2 or any(c is None for c, _ in node.next_functions)
-    )
+    """Yield the additions, subtractions and stacks in the loss's `linear_part` that have an operand without a gradient,
+    which may be a term that trains nothing."""
+    for node in linear_part(roots):
+        if operation_of(type(node)) in ("Add", "Sub", "Rsub", "Stack"):
+            edges = node.next_functions
+            if len(edges) < 2 or any(child is None for child, _ in edges):  # a Python number may have no edge
+                yield node
 
 
 def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
-    """Give the node's saved tensors that backward could still read, and whose reading runs no hook of the program's.
+    """Yield the node's saved tensors that backward could still read, and whose reading runs no hook of the program's.
 
     Torch 2.6 does not show those hooks, so there this gives none.
     """
@@ -239,5 +249,5 @@ def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
 
 
 def saved_data(nodes: Iterable[Node]) -> list[Tensor]:
-    """Give the tensors without a gradient that the nodes have saved, such as inputs, labels and masks."""
+    """Return the tensors without a gradient that the nodes have saved, such as inputs, labels and masks."""
     return [tensor for node in nodes for _, tensor in saved_tensors(node) if not tensor.requires_grad]

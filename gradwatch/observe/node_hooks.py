@@ -1,4 +1,4 @@
-"""This module puts hooks on autograd nodes for the length of one backward pass, so that probes can read gradients.
+"""This module puts hooks on autograd nodes for the length of one backward pass, to read the gradients in them.
 
 The searches for NaN, zeros, underflow and the sample behind a spike all use it, and so does `--record`, to measure the
 terms of a loss.
@@ -33,13 +33,13 @@ class NodeHooks(Generic[_K]):
         self._failure: Exception | None = None
         self._handles = [node.register_hook(functools.partial(self._run, key)) for key, node in nodes]
 
-    @unseen
+    @unseen  # by `torch.compile`
     def _run(self, key: _K, grad_inputs: Grads, grad_outputs: Grads) -> None:
         try:
             with private.without_torch_function():
                 if self._check:
                     self._check(key, grad_inputs, grad_outputs)
-        except own_failure() as error:
+        except own_failure() as error:  # any `Exception`, unless the program's signal handler raised it
             self._failure, self._check = error, None
 
     def remove(self) -> None:

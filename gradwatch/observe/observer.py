@@ -1,8 +1,11 @@
-"""An `Observer` holds everything that observes the program for one watch.
+"""An `Observer` holds everything that observes the program for one *watch*, which is one use of gradwatch on it.
 
 The patches in `hooks/` call it, or one of its parts, through the dispatcher. The parts turn those calls into events,
-which go through `queue` to the ledger and the rules. `run/watcher.py` makes the observer, which reports to a
-`Coordinator` that it knows as `watch`.
+which go through `queue` to the ledger, which counts passes and updates, and to the rules. `run/watcher.py` makes the
+observer, which reports to a `Coordinator` that it knows as `watch`.
+
+A *pass* is one outermost `backward()`. A *sampled* step is one of the few on which slow checks run, and a *probe* is
+one such check. Only the *line tracer* knows which line made an autograd node, and it runs for few forward passes.
 """
 
 from __future__ import annotations
@@ -54,6 +57,8 @@ from gradwatch.observe.watch import Watch
 
 _T = TypeVar("_T")
 _WAIT_AT_SIGTERM_S = 1.0
+_END_OF_NUMBERS = 1 << 62
+"""Only the node of a leaf has a sequence number as high as this."""
 
 
 class Observer:
@@ -65,13 +70,16 @@ class Observer:
         """Make the parts. `names` are the objects that the user has named in `watch(...)`.
 
         A thorough observer samples every step, and a strict one judges each update before it is made. A scoped observer
-        minds only what happens between `enter` and `leave`, and what is later done with the tensors used there.
+        follows only what happens between `enter` and `leave`, and what is later done with the tensors used there.
         """
         self.lock = threading.RLock()
-        self.watch, self.news = watch, watch.runner
-        self.is_strict, self.is_scoped = is_strict, is_scoped
+        self.watch = watch
+        self.news = watch.runner
+        """This is the rules' engine. Its `has_news` is set when there may be a finding for `watch.publish`."""
+        self.is_strict = is_strict
+        self.is_scoped = is_scoped
         self.measures_every_sample = is_thorough
-        """This tells whether each sampled step has its gradients' norms and its changes of weights measured, as `log`
+        """This is true if each sampled step has its gradients' norms and its changes of weights measured, as `log`
         needs."""
         self.depth = 0 if is_scoped else 1
         """This counts the open calls of `enter`. An observer that is not scoped is always inside."""
@@ -79,7 +87,8 @@ class Observer:
         """This is what code of ours has raised outside the dispatcher, as under `guard`. It stops the observer at its
         next call."""
         self.is_interrupted = False
-        """This tells whether an exception, such as Ctrl-C's, may have left the books half kept."""
+        """This is true if an exception, such as Ctrl-C's, may have left our records half updated. The dispatcher then
+        calls `start_afresh`."""
         self.pass_count: ev.PassNumber = 0
         """This many backward passes have begun."""
         self.update_count = 0
@@ -92,14 +101,15 @@ class Observer:
         self.scaler: Callable[[], Any] = lambda: None
         """This function gives the `GradScaler` whose factor may be in the gradients, while it lives."""
         self.is_pass_compiled = False
-        """This tells whether the latest pass ran inside compiled code, whose own fetches of `.grad` look like the
+        """This is true if the latest pass ran inside compiled code, whose own fetches of `.grad` look like the
         program's."""
         self.capture: Capture | None = None
         self.wants_debugger = False
-        """This tells whether to open the debugger as soon as the current hook has done its work."""
+        """This is set to open the debugger as soon as the current hook has done its work."""
         self._made_inside = range(0)
         """These are the sequence numbers of the autograd nodes made between `enter` and `leave`."""
-        self._waited_before: bool | None = None
+        self._usual_always_waits: bool | None = None
+        """This is what `queue.always_waits` was before `measure_next_update` first changed it."""
 
         self.queue: EventQueue = EventQueue(watch.record, always_waits=is_thorough or is_strict)
         self.emit: Callable[[ev.Event], None] = self.queue.emit
@@ -132,7 +142,8 @@ class Observer:
     # What the parts share.
 
     def now(self) -> ev.Moment:
-        """Mark this place in the event queue. Later entries can read from the result which step it was."""
+        """Queue and return a `Moment`. The ledger fills in its step on delivery, so later entries of the queue can read
+        it."""
         self.emit(moment := ev.Moment())
         return moment
 
@@ -159,7 +170,7 @@ class Observer:
         return guarded
 
     def claim(self, group: LeafGroup) -> LeafGroup:
-        """Note that this thread is about to train these leaves, and give those that no other thread is training."""
+        """Note that this thread is about to train these leaves, and return those that no other thread is training."""
         if self.registry.claim(group):
             self.watch.unchecked("tensors that several threads train at once were not checked")
         return self.registry.reachable(group)
@@ -169,21 +180,26 @@ class Observer:
     def measure_next_update(self, is_due: bool) -> None:
         """With `is_due`, have the next update's sizes measured, and its values read at once, even if it is not sampled.
         Otherwise go back to the usual sampling."""
-        if self._waited_before is None:
-            self._waited_before = self.queue.always_waits
-        self.queue.always_waits = is_due or self._waited_before
-        self.weights.stay() if is_due else self.weights.leave()
+        if self._usual_always_waits is None:
+            self._usual_always_waits = self.queue.always_waits
+        self.queue.always_waits = is_due or self._usual_always_waits
+        if is_due:
+            self.weights.stay()  # the probe then runs on steps that are not sampled too
+        else:
+            self.weights.leave()
 
     def is_stuck(self) -> bool:
-        """Tell whether a device fails to answer, as behind a collective operation that hangs.
+        """Return whether a device fails to answer, as behind a collective operation that hangs.
 
-        This is for a process that is about to be ended, whose main thread may be waiting inside this observer. If the
-        device is stuck, the events that wait for it are given up.
+        This is for a process that has received SIGTERM, whose main thread may be waiting inside this observer. If the
+        device is stuck, the events that wait for it are given up, and the lock is replaced so that the report can still
+        be made.
         """
         if self.lock.acquire(timeout=_WAIT_AT_SIGTERM_S):
             try:
                 with private.without_torch_function():
-                    self.queue.later([reading.samples(self.registry.living().tensors[:1], 1)], bool)
+                    one_element = reading.samples(self.registry.living().tensors[:1], most=1)
+                    self.queue.later([one_element], lambda: None)
                     if self.queue.drain_within(_WAIT_AT_SIGTERM_S):
                         return False
             finally:
@@ -194,7 +210,7 @@ class Observer:
 
     def enter(self) -> None:
         self.depth += 1
-        self._made_inside = range(private.next_sequence_number(), 1 << 62)
+        self._made_inside = range(private.next_sequence_number(), _END_OF_NUMBERS)
 
     def leave(self) -> None:
         self.depth -= 1
@@ -206,24 +222,30 @@ class Observer:
             tracer().start(frame, after_imports=True)
 
     def before_backward(self, call: BackwardCall, was_step_active: bool) -> RunningPass | None:
-        """Begin to observe an outermost backward pass, or give `None` if it is none of this watch's."""
+        """Begin to observe an outermost backward pass. Return `None` if it has no outputs or is outside this watch's
+        scope.
+
+        `was_step_active` is true if `.grad` has been fetched inside an `optimizer.step()` that is still running.
+        """
         graph = None if self.depth else Graph(call.outputs)
-        if not call.outputs or (graph and not self._concerns(graph)):
+        if not call.outputs or (graph and not self._is_in_scope(graph)):
             return None
         if self.passes.by_thread.pop(threading.get_ident(), None):
             self.start_afresh()  # the last pass was cut off before its end could be seen
-        is_inside_step = bool(self.steps.by_thread) and self.steps.pause(call.frame, False, was_step_active)
+        is_inside_step = bool(self.steps.by_thread) and self.steps.pause(
+            call.frame, by_closure=False, was_active=was_step_active
+        )
         self.is_pass_compiled = call.is_compiled
         if call.is_compiled:
             self.watch.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
-        if self.weights.by_hand:
+        if self.weights.by_hand:  # weights were sampled, to see whether the program updates them without an optimizer
             self.weights.compare(is_over=True)
-        if self.tracing.runs_from != NEVER:
+        if self.tracing.runs_from != NEVER:  # the line tracer may be on, and would slow our own code down
             return tracer().untraced(self.passes.begin, call, graph, is_inside_step)
         return self.passes.begin(call, graph, is_inside_step)
 
-    def _concerns(self, graph: Graph) -> bool:
-        """Tell whether a scoped observer minds this graph: it was made inside the scope, or has known leaves."""
+    def _is_in_scope(self, graph: Graph) -> bool:
+        """Return whether a scoped observer follows this graph: a node was made inside the scope, or a leaf is known."""
         is_made_inside = any(private.sequence_number(node) in self._made_inside for node in graph.nodes)
         return is_made_inside or any(map(self.registry.find, graph.leaves))
 
@@ -233,26 +255,27 @@ class Observer:
             self.passes.extend(running, outputs)
 
     def backward_failed(self, error: BaseException, outputs: Sequence[Any], frame: FrameType) -> None:
-        if self.depth or self._concerns(Graph(outputs)):
+        if self.depth or self._is_in_scope(Graph(outputs)):
             self.crashes.in_backward(error, outputs, frame)
 
-    def _minds(self, optimizer: torch.optim.Optimizer) -> bool:
+    def _holds_known_leaf(self, optimizer: torch.optim.Optimizer) -> bool:
         return any(map(self.registry.find, listed_in(optimizer)))
 
     def before_step(self, optimizer: torch.optim.Optimizer, frame: FrameType, has_closure: bool) -> bool:
-        """Take note of an `optimizer.step()`, and tell whether an optimizer's own code is now at work."""
-        if not (self.depth or self._minds(optimizer)):
+        """Take note of an `optimizer.step()`, and return whether an optimizer's own code is now at work."""
+        if not (self.depth or self._holds_known_leaf(optimizer)):
             return self.steps.is_running()
         if has_closure:
             self.tracing.before_training(frame, is_near=True)
         return self.steps.enter(optimizer, frame, has_closure)
 
     def after_closure(self, frame: FrameType) -> bool:
-        """Take note that a step's closure has returned, and tell whether an optimizer is now at work."""
+        """Take note that a step's closure has returned, and return whether an optimizer is now at work."""
         self.steps.after_closure(frame)
         return self.steps.is_running()
 
     def before_zero_grad(self, frame: FrameType) -> None:
+        """Report the writes to gradients and weights that are still pending, before `zero_grad` hides them."""
         self.changes.settle()
         self.tracing.before_training(frame, is_near=True)
 
@@ -285,7 +308,8 @@ class Observer:
         copy_versions(list(self.registry.leaves.values()))
 
     def explain(self, error: BaseException | None) -> None:
-        """Tell the rules what is known of `error`, which has left the watched code."""
+        """Close any `optimizer.step()` that was cut off, and emit what is known of `error`, which has left the watched
+        code."""
         if self.steps.by_thread:
             self.steps.unfinished(None)
         if error is not None:
@@ -295,9 +319,9 @@ class Observer:
             refused_labels.explain(self, error)
 
     def catch_up(self, error: BaseException | None) -> None:
-        """Check everything, as the watch ends or pauses, or a notebook's cell ends. `error` is what has ended it, if
-        any."""
-        self.changes.settle(True)
+        """Report all that is still pending, and run the final checks, as the watch ends or pauses, or a notebook's cell
+        ends. `error` is what has ended it, if any."""
+        self.changes.settle(is_new_pass=True)
         self.changes.catch_up_all(self.registry.living())
         self.finite.judge_by_hand()
         self.queue.drain()

@@ -43,10 +43,11 @@ class Patches:
         self._undo.append(restore)
 
     def wrap(self, owner: object, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
-        """Replace a function with `make(function)`, which keeps the original's name, signature and defaults."""
+        """Replace a function with the wrapper `make(function)`, which is marked `uncompiled` and gets the original's
+        name, signature and defaults."""
         original = getattr(owner, name)
         wrapper: Any = functools.update_wrapper(uncompiled(make(original)), original)
-        if not hasattr(original, "__wrapped__"):  # which `getfullargspec`, unlike `signature`, does not follow
+        if not hasattr(original, "__wrapped__"):  # `inspect.getfullargspec` does not follow `__wrapped__`
             wrapper.__signature__ = inspect.signature(original)
         wrapper.__defaults__, wrapper.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
         self.set(owner, name, wrapper)
@@ -60,7 +61,8 @@ class Patches:
 
 
 def uncompiled(function: _F) -> _F:
-    """Keep dynamo from compiling this function as a frame of its own. What the function calls may be compiled."""
+    """Keep dynamo from compiling this function as a frame of its own. What the function calls may be compiled, and
+    dynamo may still inline it into a caller that it compiles."""
     private.hide_from_dynamo([function.__code__], callees_too=False)
     return function
 
@@ -102,7 +104,7 @@ def _stand_in_code(file: str, line: int) -> types.CodeType:
 
 @unseen
 def stand_in(frame: types.FrameType) -> Callable[[Any, Any, Any], Any]:
-    """Give a function `call(function, args, kwargs)` whose frame has the file and the line of `frame`.
+    """Return a function `call(function, args, kwargs)` whose frame has the file and the line of `frame`.
 
     PyTorch's warnings name the line that called it. A wrapper of ours calls through this, so that they still name the
     program's.

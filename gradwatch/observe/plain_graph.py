@@ -2,8 +2,8 @@
 
 `probes/graphs.py` and the experiments of `gradwatch check` call it just before a backward pass, while the graph still
 has its saved tensors. They choose nodes with `all_up_to` or `near_loss`, and pass them to `read`. Reading runs no hook
-of the program's, and never waits for the device. `saved_values.py` adds what the saved tensors tell. Under a dispatch
-mode those are not read.
+of the program's, and never waits for the device. `saved_values.py` adds labels, constants and masks from the saved
+tensors, unless a dispatch mode or a transform is active.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _MODULES = (nn.MultiheadAttention, nn.LSTM, nn.GRU, nn.RNN)
 
 @functools.lru_cache(maxsize=1024)
 def _describe(kind: type) -> tuple[str, tuple[str, ...]]:
-    """Give the name of a node type's operation, and the names of the attributes to copy from it.
+    """Return the name of a node type's operation, and the names of the attributes to copy from it.
 
     A custom `autograd.Function` gets the suffix `.apply`, so that it is never mistaken for a built-in operation.
     """
@@ -54,7 +54,7 @@ def _describe(kind: type) -> tuple[str, tuple[str, ...]]:
 
 
 def all_up_to(graph: Graph, most: int) -> list[int]:
-    """Give the indexes of the `most` nodes nearest the loss, and of a few embedding lookups beyond those."""
+    """Return the indexes of the `most` nodes nearest the loss, and of a few embedding lookups beyond those."""
     indexes = list(range(min(most, len(graph.nodes))))
     if embedding := {kind for kind in set(graph.kinds[most:]) if operation_of(kind) == "Embedding"}:
         far = compress(range(most, len(graph.nodes)), map(embedding.__contains__, graph.kinds[most:]))
@@ -63,17 +63,19 @@ def all_up_to(graph: Graph, most: int) -> list[int]:
 
 
 def near_loss(graph: Graph) -> list[int]:
-    """Choose the scalars that the loss is made of, and the last few operations before each, by index."""
+    """Return the indexes of the scalars that the loss is made of, and of the operations up to `_DEPTH_NEAR_LOSS` before
+    each. There are at most `_MOST_NEAR_LOSS`."""
     depths = dict.fromkeys(graph.roots, 0)
     indexes: list[int] = []
     for index, node in enumerate(graph.nodes):
         if node not in depths:
             continue
         indexes.append(index)
-        if (depth := 0 if private.is_scalar(node) else depths[node] + 1) < _DEPTH_NEAR_LOSS:
+        depth = 0 if private.is_scalar(node) else depths[node] + 1
+        if depth < _DEPTH_NEAR_LOSS:
             for child in children(node):
                 depths.setdefault(child, depth)
-        if len(indexes) in (len(depths), _MOST_NEAR_LOSS):
+        if len(indexes) == len(depths) or len(indexes) == _MOST_NEAR_LOSS:
             break
     return indexes
 
@@ -82,14 +84,15 @@ def read(
     observer: Observer,
     running: RunningPass,
     indexes: Sequence[int],
-    given: Iterable[Tensor] = (),
+    model_tokens: Iterable[Tensor] = (),
     any_labels: bool = False,
 ) -> tuple[Pending[PassGraph], dict[Op, Node]]:
-    """Read the chosen nodes, and also give each operation's node. The graph itself keeps no node or tensor alive.
+    """Copy the nodes of the running pass that have these indexes. Return the plain graph, which is pending until its
+    saved values have reached the host, and the live node of each `Op`. Only the latter keeps nodes alive.
 
-    An operand that was not chosen becomes an `Op` with a shape and no name. `given` are the token ids that the model
-    was called with. With `any_labels`, it also looks for labels in custom Functions, and for the masks that have picked
-    the rows which get a loss.
+    An operand that was not chosen becomes an `Op` with a shape and no name. `model_tokens` are the token ids that the
+    model was called with. With `any_labels`, it also looks for labels in custom Functions, and for the masks that have
+    picked the rows which get a loss.
     """
     ops = _operations(observer, running, indexes)
     nodes = {op: node for node, op in ops.items()}
@@ -107,12 +110,13 @@ def read(
         )
     roots = [ops[root] for root in running.graph.roots if root in ops]
     graph = PassGraph(running.shape.site, roots, list(nodes), leaves_of(running.group.tracked))
-    graph.number, graph.keeps_graph = running.number, running.call.keeps_graph
+    graph.number = running.number
+    graph.keeps_graph = running.call.keeps_graph
     graph.has_given_gradient = variables(running.call.frame).get("grad_tensors") is not None
     saved = SavedValues(nodes, observer.scaled, any_labels)
     if not private.is_intercepted():
         with torch.no_grad():
-            saved.gather(graph, given)
+            saved.gather(graph, model_tokens)
     return saved.read().then(lambda _: graph), nodes
 
 
@@ -121,7 +125,8 @@ def _operations(observer: Observer, running: RunningPass, indexes: Sequence[int]
 
     If this forward pass was not traced, the lines come from an earlier one whose graph had the same types of nodes.
     """
-    graph, lines = running.graph, tracer()
+    graph = running.graph
+    lines = tracer()
     lines.flush()
     traced_alike = observer.shapes.traced_alike(running.shape)
     ops: dict[Node, Op] = {}
@@ -130,9 +135,12 @@ def _operations(observer: Observer, running: RunningPass, indexes: Sequence[int]
         name, attributes = _describe(graph.kinds[index])
         op = ops[node] = Op(name, private.result_shapes(node) or ((),), number)
         if name == "Leaf":
-            op.order, op.leaf = -1, tracked.leaf if (tracked := observer.registry.find(node.variable)) else None
+            tracked = observer.registry.find(node.variable)
+            op.leaf = tracked.leaf if tracked else None
+            op.order = -1  # before every operation
         elif span := lines.spans.find(number) or (traced_alike and traced_alike.spans[index]):
-            op.site, module = span.site, span.module and span.module()
+            op.site = span.site
+            module = span.module and span.module()  # a weak reference to the module that ran that line
             if issubclass(type(module), _MODULES):
                 op.module = next(kind.__name__ for kind in _MODULES if issubclass(type(module), kind))
         if attributes:

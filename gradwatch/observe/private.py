@@ -84,14 +84,14 @@ class Ref(weakref.ref[Any]):
 
 
 def tensors_of(refs: Sequence[Ref]) -> list[Tensor]:
-    """Give those of the referenced tensors that are still alive, as `Ref.tensor` does, but with the loop in C."""
+    """Return those of the referenced tensors that are still alive, as `Ref.tensor` does, but with the loop in C."""
     tensors: list[Any] = list(filter(is_not_none, map(weakref.ref.__call__, refs)))
     deque(map(Tensor._fix_weakref, tensors), maxlen=0)  # type: ignore[attr-defined]
     return tensors
 
 
 def version(tensor: Tensor) -> int:
-    """Give the counter that each in-place change of the tensor raises, or `NO_VERSION` for an inference tensor."""
+    """Return the counter that each in-place change of the tensor raises, or `NO_VERSION` for an inference tensor."""
     return NO_VERSION if tensor.is_inference() else tensor._version
 
 
@@ -104,7 +104,7 @@ def versions(tensors: Sequence[Tensor | None]) -> list[int]:
 
 
 def base(tensor: Tensor) -> Tensor:
-    """Give the tensor that this one is a view of, or else the tensor itself."""
+    """Return the tensor that this one is a view of, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -117,7 +117,7 @@ def local_values(tensor: Tensor) -> Tensor:
 
 
 def sparse_indices(tensor: Tensor) -> tuple[Tensor, ...]:
-    """Give the tensors that say where a sparse tensor's stored values belong, and none for any other tensor."""
+    """Return the tensors that say where a sparse tensor's stored values belong, and none for any other tensor."""
     if tensor.is_sparse:
         return (tensor._indices(),)
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -141,7 +141,7 @@ def shard_offsets(tensor: Any) -> Sequence[int]:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Tell whether the tensor's elements can be read without running a subclass's `__torch_dispatch__`."""
+    """Return whether the tensor's elements can be read without running a subclass's `__torch_dispatch__`."""
     return not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
@@ -227,7 +227,7 @@ def scripted_buffers(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def unsaved_buffers(module: torch.nn.Module) -> Collection[str]:
-    """Give the names of the buffers that `state_dict` leaves out."""
+    """Return the names of the buffers that `state_dict` leaves out."""
     return vars(module).get("_non_persistent_buffers_set") or ()
 
 
@@ -260,7 +260,7 @@ def remove_global_forward_hook(handle: torch.utils.hooks.RemovableHandle) -> Non
 
 
 def call_arguments(frame: types.FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Give the arguments of a frame that is about to run `MODULE_CALL`."""
+    """Return the arguments of a frame that is about to run `MODULE_CALL`."""
     return frame.f_locals["args"], frame.f_locals["kwargs"]
 
 
@@ -329,7 +329,7 @@ def result_types(nodes: Iterable[Node]) -> set[torch.dtype]:
 
 
 def input_shapes(node: Node) -> tuple[tuple[int, ...], ...]:
-    """Give the shapes of the operation's inputs that require a gradient."""
+    """Return the shapes of the operation's inputs that require a gradient."""
     metadata = (child._input_metadata[index] for child, index in node.next_functions if child is not None)
     return tuple(tuple(result.shape) for result in metadata if not result.is_nested_tensor)
 
@@ -352,12 +352,12 @@ def narrows_to_half(cast: Node) -> bool:
 
 
 def plain_attributes(kind: type, names: Iterable[str]) -> tuple[str, ...]:
-    """Give those of the attributes that nodes of this class save, and not as tensors."""
+    """Return those of the attributes that nodes of this class save, and not as tensors."""
     return tuple(name for name in names if hasattr(kind, f"_saved_{name}") and not hasattr(kind, f"_raw_saved_{name}"))
 
 
 def attribute(node: Node, name: str) -> Any:
-    """Give a value other than a tensor that the node has saved. A negative axis or index is stored unsigned there."""
+    """Return a value other than a tensor that the node has saved. A negative axis or index is stored unsigned there."""
     value = getattr(node, f"_saved_{name}")
     if type(value) is tuple:
         return tuple(number - (number >> 63 << 64) if number > 0 else number for number in value)
@@ -365,7 +365,7 @@ def attribute(node: Node, name: str) -> Any:
 
 
 def constant_exponent(node: Node) -> Any:
-    """Give the exponent of `x ** number`, or `None` for any other power."""
+    """Return the exponent of `x ** number`, or `None` for any other power."""
     return node._saved_exponent if type(node).__name__ == "PowBackward0" else None
 
 
@@ -375,7 +375,7 @@ def takes_mean(node: Node) -> bool:
 
 
 def time_axis(recurrent: Node) -> int:
-    """Give the axis of time in a fused recurrent layer's result. The CPU's node gets its input with time first,
+    """Return the axis of time in a fused recurrent layer's result. The CPU's node gets its input with time first,
     whatever `batch_first` says."""
     return int(getattr(recurrent, "_saved_batch_first", False) and not hasattr(recurrent, "_saved_reverse"))
 
@@ -385,7 +385,7 @@ def runs_in_reverse(recurrent: Node) -> bool:
 
 
 def runs_both_ways(recurrent: Node) -> bool:
-    """Tell whether this one node is a bidirectional recurrent layer. The CPU has a node for each direction."""
+    """Return whether this one node is a bidirectional recurrent layer. The CPU has a node for each direction."""
     return bool(getattr(recurrent, "_saved_bidirectional", False)) and not hasattr(recurrent, "_saved_reverse")
 
 
@@ -397,8 +397,8 @@ CAN_SEE_SAVED_HOOKS = optional("torch._C._autograd.SavedTensor.unpack_hook", Non
 
 
 def saved_names(node: Node) -> Iterator[str]:
-    """Give the names of the saved tensors that `unpack` can read without running a hook of the program's, or using them
-    up.
+    """Yield the names of the saved tensors that `unpack` can read without running a hook of the program's, or using
+    them up.
 
     Without `CAN_SEE_SAVED_HOOKS` a hook cannot be detected, and the tensors that have one are given too.
     """
@@ -414,14 +414,14 @@ def saved_names(node: Node) -> Iterator[str]:
 
 
 def unpack(node: Node, name: str) -> list[Tensor]:
-    """Give the tensors that the node has saved under this name. Raise what backward would, where they were freed or
+    """Return the tensors that the node has saved under this name. Raise what backward would, where they were freed or
     changed."""
     saved = node.saved_tensors if name == "tensors" and is_custom(node) else getattr(node, f"_saved_{name}")
     return [tensor for tensor in (saved if isinstance(saved, tuple) else (saved,)) if tensor is not None]
 
 
 def plain_saved(node: Node, name: str) -> Tensor | None:
-    """Give one saved tensor, or `None` if the node has no such tensor or reading it may run a hook of the program's.
+    """Return one saved tensor, or `None` if the node has no such tensor or reading it may run a hook of the program's.
     Raises where it has been freed.
 
     Without `CAN_SEE_SAVED_HOOKS` the result is always `None`.
@@ -475,12 +475,12 @@ def is_custom_kind(kind: type) -> bool:
 
 
 def function_of(node: Node) -> Any:
-    """Give the `autograd.Function` whose node this is."""
+    """Return the `autograd.Function` whose node this is."""
     return node._forward_cls
 
 
 def backward_code(node: Node) -> types.CodeType | None:
-    """Give the code of a custom `autograd.Function`'s backward."""
+    """Return the code of a custom `autograd.Function`'s backward."""
     function = getattr(getattr(node, "_forward_cls", None), "backward", None)
     return getattr(function and inspect.unwrap(function), "__code__", None)
 
@@ -525,7 +525,7 @@ def is_intercepted() -> bool:
 
 
 def is_default_device_mode(mode: object) -> bool:
-    """Tell whether this is the torch function mode behind `torch.set_default_device`."""
+    """Return whether this is the torch function mode behind `torch.set_default_device`."""
     return type(mode).__module__ == "torch.utils._device"
 
 
@@ -589,7 +589,8 @@ def hide_from_dynamo(codes: Iterable[types.CodeType], callees_too: bool) -> None
 
 
 def is_in_compiled_region() -> bool:
-    """Tell whether compiled code is running, which is never so below a function that dynamo skips with its callees."""
+    """Return whether compiled code is running, which is never so below a function that dynamo skips with its
+    callees."""
     # Not `get_eval_frame_callback`, after which torch 2.6 loses the callback.
     compiler = set_compiler(None)
     set_compiler(compiler)
@@ -615,7 +616,7 @@ def is_stepped_only_by_constructor(scheduler: object) -> bool:
 
 
 def last_lrs(scheduler: object) -> Sequence[object]:
-    """Give what `get_last_lr()` would, without running the program's code."""
+    """Return what `get_last_lr()` would, without running the program's code."""
     lrs = vars(scheduler).get("_last_lr")
     return lrs if type(lrs) is list else ()
 
@@ -650,12 +651,12 @@ LOADER_ITERATOR: Any = optional(f"{_ITERATOR}.{NEXT_INDEX}", None) and optional(
 
 
 def loader_parts(iterator: Any) -> tuple[Any, Any]:
-    """Give the data set and the `collate_fn` of a loader's iterator."""
+    """Return the data set and the `collate_fn` of a loader's iterator."""
     return vars(iterator).get("_dataset"), vars(iterator).get("_collate_fn")
 
 
 def sampling_of(iterator: Any) -> tuple[Any, int]:
-    """Give the sampler that a loader's iterator takes its indices from, and the number of its workers."""
+    """Return the sampler that a loader's iterator takes its indices from, and the number of its workers."""
     return vars(iterator).get("_index_sampler"), vars(iterator).get("_num_workers", 0)
 
 
@@ -671,7 +672,7 @@ def is_iterable_loader(iterator: Any) -> bool:
 
 
 def next_task(iterator: Any) -> int:
-    """Give the number under which a worker will get the next indices. Without workers it is always 0."""
+    """Return the number under which a worker will get the next indices. Without workers it is always 0."""
     number: int = vars(iterator).get("_send_idx", 0)
     return number
 

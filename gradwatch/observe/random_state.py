@@ -15,7 +15,8 @@ from gradwatch.observe import private
 
 @contextmanager
 def same_random_state() -> Iterator[None]:
-    """Have the global generators of Python, NumPy and torch end as they began."""
+    """Restore the global generators of Python, NumPy and torch on exit. NumPy's, CUDA's and XPU's are restored only if
+    they were imported or initialised on entry."""
     with ExitStack() as undo:
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         undo.callback(random.setstate, random.getstate())

@@ -1,6 +1,6 @@
 """This is the one module that brings tensors' values to the host. Call it with torch functions disabled.
 
-A read is reduced on the device, copied once without waiting, and followed by a `torch.Event` that tells when it has
+A read is reduced on the device, copied once without waiting, and followed by a `torch.Event` that shows when it has
 arrived. It gives a `Pending`. The CPU is a device whose values are ready at once, so no caller needs to ask where a
 tensor lives. The functions in the last group do wait.
 
@@ -31,7 +31,7 @@ _U = TypeVar("_U")
 _MOST_JOINED = 256
 """`squares` concatenates up to this many small tensors into one copy."""
 _MOST_APART = 8
-"""Among so few tensors, joining the small ones saves nothing."""
+"""Among this many tensors or fewer, some of them large, joining the small ones saves nothing."""
 _LARGEST_JOINED = 1 << 12
 """On the CPU, tensors up to this size are summed quicker in one joined copy than one by one."""
 _LARGEST_DOTTED = 1 << 31
@@ -54,16 +54,16 @@ class Pending(Generic[_T]):
         self._value: _T = value
         self._events, self._finish = events, finish
         self.has_arrived = not events
-        """This tells whether the value is known to be here. `poll` asks the device."""
+        """This is true once the value is known to be here. Unlike `poll`, it does not ask the device."""
         if events:
             _in_flight[self] = None
 
     def poll(self) -> bool:
-        """Tell whether `value` would return without waiting."""
+        """Return whether `value` would return without waiting."""
         return self.has_arrived or all(event.query() for event in self._events)
 
     def value(self) -> _T:
-        """Give the value, after waiting for the device if need be."""
+        """Return the value, after waiting for the device if need be."""
         if self._finish is not None:
             for event in self._events:
                 if not event.query():
@@ -73,7 +73,8 @@ class Pending(Generic[_T]):
         return self._value
 
     def then(self, convert: Callable[[_T], _U]) -> Pending[_U]:
-        """Give what `convert` makes of the value on the host."""
+        """Return a `Pending` of `convert(value)`. `convert` runs at once if the value is here, and otherwise when it is
+        asked for."""
         if self.has_arrived:
             return Pending(convert(self._value))
         return Pending(None, self._events, lambda: convert(self.value()))
@@ -97,11 +98,11 @@ def read(tensors: Sequence[Tensor | None]) -> Pending[list[Any]]:
     """Copy dense tensors to the host as flat arrays, with one copy for each device and type. `None` stays `None`."""
     copies, events = [], []
     with torch.no_grad():
-        for places, group in _grouped(tensors):
+        for indexes, group in _grouped(tensors):
             flats = list(map(Tensor.flatten, group))
             joined = torch.cat(flats) if len(flats) > 1 else flats[0].detach().resolve_conj().resolve_neg()
             copy = joined.to("cpu", non_blocking=True, copy=len(flats) == 1)
-            copies.append((places, list(map(Tensor.numel, flats)), copy))
+            copies.append((indexes, list(map(Tensor.numel, flats)), copy))
             if not joined.is_cpu:
                 events.append(event := torch.Event(joined.device))
                 event.record(torch.accelerator.current_stream(joined.device.index))
@@ -109,39 +110,39 @@ def read(tensors: Sequence[Tensor | None]) -> Pending[list[Any]]:
 
     def finish() -> list[Any]:
         arrays: list[Any] = [None] * count
-        for places, lengths, copy in copies:
+        for indexes, lengths, copy in copies:
             array = (copy.float() if copy.dtype in _NOT_IN_NUMPY else copy).numpy()
             array = array.copy() if events else array  # out of pinned memory
-            for place, (start, end) in zip(places, pairwise(accumulate(lengths, initial=0))):
-                arrays[place] = array[start:end]
+            for index, (start, end) in zip(indexes, pairwise(accumulate(lengths, initial=0))):
+                arrays[index] = array[start:end]
         return arrays
 
     return Pending(None, events, finish) if events else Pending(finish())
 
 
 def _grouped(tensors: Sequence[Tensor | None]) -> list[tuple[Sequence[int], list[Tensor]]]:
-    """Group the tensors by device and type, with their places in the list."""
-    given: list[Any] = list(filter(private.is_not_none, tensors))
-    if len(given) == len(tensors) and len(set(map(_device_and_dtype, given))) == 1:
-        return [(range(len(given)), given)]
+    """Group the tensors by device and type, with their indexes in the list."""
+    present: list[Any] = list(filter(private.is_not_none, tensors))
+    if len(present) == len(tensors) and len(set(map(_device_and_dtype, present))) == 1:
+        return [(range(len(present)), present)]
     groups: dict[object, tuple[list[int], list[Tensor]]] = {}
-    for place, tensor in enumerate(tensors):
+    for index, tensor in enumerate(tensors):
         if tensor is not None:
-            places, group = groups.setdefault(_device_and_dtype(tensor), ([], []))
-            places.append(place)
+            indexes, group = groups.setdefault(_device_and_dtype(tensor), ([], []))
+            indexes.append(index)
             group.append(tensor)
     return list(groups.values())
 
 
-def scalars(*given: object) -> Pending[list[Any]]:
+def scalars(*tensors: object) -> Pending[list[Any]]:
     """Read tensors of one floating-point element. Anything else, or a tensor that cannot be read, gives `None`."""
-    first = given[0]
-    is_simple = len(given) == 1 and type(first) is Tensor and first.is_cpu and not first.ndim
+    first = tensors[0]
+    is_simple = len(tensors) == 1 and type(first) is Tensor and first.is_cpu and not first.ndim
     if is_simple and not private.is_intercepted():  # a shortcut for the loss, which is read on every backward pass
         number = first.item()  # type: ignore[attr-defined]
         return Pending([number if type(number) is float else None])
-    arrays = read(list(map(values.readable_scalar, given)))
-    return arrays.then(lambda found: [None if array is None else float(array[0]) for array in found])
+    arrays = read(list(map(values.readable_scalar, tensors)))
+    return arrays.then(lambda results: [None if array is None else float(array[0]) for array in results])
 
 
 def samples(tensors: Sequence[Tensor], most: int = values.SAMPLE_SIZE) -> Pending[list[Any]]:
@@ -161,26 +162,27 @@ class Reduced:
         self._count = len(tensors)
         self._parts: list[tuple[Sequence[int], Sequence[Tensor]]] = []
         with torch.no_grad():
-            for places, group in _grouped(values.each_readable(tensors)):
+            for indexes, group in _grouped(values.each_readable(tensors)):
                 if order != math.inf:
-                    found = private.norms(group, order, torch.promote_types(group[0].dtype, torch.float32))
+                    results = private.norms(group, order, torch.promote_types(group[0].dtype, torch.float32))
                 elif group[0].is_cpu and max(map(Tensor.numel, group)) > _LARGEST_FOR_MAX_NORM:
                     ends = list(chain.from_iterable(map(torch.aminmax, map(_as_real, group))))
-                    found = torch.stack(ends).abs().view(-1, 2).amax(1).unbind()
+                    results = torch.stack(ends).abs().view(-1, 2).amax(1).unbind()
                 else:
-                    found = private.norms(group, order)
-                self._parts.append((places, found))
+                    results = private.norms(group, order)
+                self._parts.append((indexes, results))
 
     def read(self) -> Pending[list[Any]]:
-        """Give a number for each tensor, or `None` where it could not be read."""
-        count, places = self._count, [indexes for indexes, _ in self._parts]
+        """Return a number for each tensor, or `None` where it could not be read."""
+        count = self._count
+        indexes_by_part = [indexes for indexes, _ in self._parts]
 
         def scatter(arrays: list[Array]) -> list[Any]:
-            found: list[Any] = [None] * count
-            for indexes, array in zip(places, arrays):
+            results: list[Any] = [None] * count
+            for indexes, array in zip(indexes_by_part, arrays):
                 for index, norm in zip(indexes, array.tolist()):
-                    found[index] = norm
-            return found
+                    results[index] = norm
+            return results
 
         return read([torch.stack(list(norms)) for _, norms in self._parts]).then(scatter)
 
@@ -200,9 +202,9 @@ def peaks(tensors: Sequence[Tensor]) -> Pending[list[Any]]:
 
 
 def are_zero(tensors: Sequence[Tensor]) -> Pending[list[bool]]:
-    """Tell for each tensor whether all its elements are known to be zero."""
+    """Return for each tensor whether all its elements are known to be zero."""
     is_empty = [tensor.is_sparse and not private.local_values(tensor).numel() for tensor in tensors]
-    return peaks(tensors).then(lambda found: [peak == 0 or empty for peak, empty in zip(found, is_empty)])
+    return peaks(tensors).then(lambda results: [peak == 0 or empty for peak, empty in zip(results, is_empty)])
 
 
 def squares(tensors: Sequence[Tensor]) -> Pending[list[Any]]:
@@ -227,7 +229,8 @@ def squares(tensors: Sequence[Tensor]) -> Pending[list[Any]]:
             pass
     is_empty = [not private.local_values(tensor).numel() for tensor in tensors]
     return norms(tensors).then(
-        lambda found: [0.0 if empty else norm and norm * norm for norm, empty in zip(found, is_empty)]
+        # `norm and` leaves a `None` as it is.
+        lambda results: [0.0 if empty else norm and norm * norm for norm, empty in zip(results, is_empty)]
     )
 
 
@@ -239,12 +242,12 @@ def _with_small_ones_joined(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def is_on_host(tensor: Tensor) -> bool:
-    """Tell whether keeping the tensor alive takes none of a device's memory."""
+    """Return whether keeping the tensor alive takes none of a device's memory."""
     return tensor.is_cpu
 
 
 def scalar_at_hand(tensor: Tensor) -> float | None:
-    """Give the value of a scalar on the CPU. On another device, give `None` rather than wait for it."""
+    """Return the value of a scalar on the CPU. On another device, return `None` rather than wait for it."""
     return scalar(tensor) if tensor.is_cpu else None
 
 
@@ -252,24 +255,24 @@ def scalar_at_hand(tensor: Tensor) -> float | None:
 
 
 def scalar(tensor: object) -> float | None:
-    """Give the value of a tensor with one floating-point element, and `None` for anything else."""
+    """Return the value of a tensor with one floating-point element, and `None` for anything else."""
     number: float | None = scalars(tensor).value()[0]
     return number
 
 
 def array(tensor: Tensor) -> Array:
-    """Give all the elements of a dense tensor, in its shape."""
+    """Return all the elements of a dense tensor, in its shape."""
     flat: Array = read([tensor]).value()[0]
     return flat.reshape(tuple(tensor.shape))
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """Give a copy with no more memory than its own elements need."""
+    """Return a copy on the CPU. That of a view takes no more memory than the view's own elements."""
     return tensor.to("cpu", copy=True)
 
 
 def peak(tensor: Tensor) -> float | None:
-    """Give the tensor's largest absolute value, which is NaN if an element is, or `None` if it cannot be read."""
+    """Return the tensor's largest absolute value, which is NaN if an element is, or `None` if it cannot be read."""
     number: float | None = peaks([tensor]).value()[0]
     return number
 
@@ -291,7 +294,7 @@ def nonfinite_count(tensor: Tensor) -> int:
 
 
 def digest(tensor: Tensor) -> int | None:
-    """Hash a sample of the tensor's elements, or give `None` if it cannot be read."""
+    """Hash a sample of the tensor's elements, or return `None` if it cannot be read."""
     return digest_of(samples([tensor]).value()[0])
 
 
@@ -301,6 +304,6 @@ def digest_of(sample: Array | None) -> int | None:
 
 
 def listed(sample: Array | None) -> list[float]:
-    """Give a sample as Python numbers, or none where it is missing or complex."""
+    """Return a sample as Python numbers, or `[]` where it is `None` or complex."""
     numbers: list[float] = [] if sample is None or sample.dtype.kind == "c" else sample.tolist()
     return numbers

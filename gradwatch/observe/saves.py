@@ -1,10 +1,11 @@
-"""This module tells which of the tensors that a program saves hold trained values, for the rule `unsaved-param`.
+"""This module works out which of the tensors that a program saves hold trained values, and emits `WeightsSaved`. The
+rule `unsaved-param` uses that to report trained parameters that no checkpoint holds.
 
-The wrappers round `torch.save` and safetensors call it. A saved tensor is recognised by a digest, which is a hash of a
-sample of its elements: it may equal that of a trained tensor now, or of one before training. Once the run has saved
-trained values of every optimizer, later saves are no longer compared.
+The wrappers around `torch.save` and safetensors call it. A saved tensor is recognised by its digest, which is a hash of
+a sample of its elements: that may equal the digest of a trained tensor now, or before training. Once the run has saved
+trained values of every optimizer, later saves are reported by their shapes alone.
 
-It also hands each save to its `listeners`, which is how `--record` hears of it.
+It also hands each save to its `listeners`, for `--record`.
 """
 
 from __future__ import annotations
@@ -24,11 +25,14 @@ from gradwatch.model.data_events import Shape, WeightsSaved
 from gradwatch.model.subjects import Leaf, Optimizer
 from gradwatch.observe import containers, private, reading
 from gradwatch.observe.naming.sites import site_of, stack, variables
+from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
-_DEEPEST, _MOST_MEMBERS, _NEAREST_FRAMES = 6, 100_000, 4
+_DEEPEST = 6
+_MOST_MEMBERS = 100_000
+_NEAREST_FRAMES = 4
 
 
 class Saves:
@@ -53,65 +57,89 @@ class Saves:
         """Report `content`, which the function running in `frame` is about to write."""
         observer = self._observer
         if self._is_ours or isinstance(content, torch.UntypedStorage | torch.TypedStorage) or private.is_in_backward():
-            return  # pickle saves each tensor's storage this way
+            return  # pickling a tensor calls `torch.save` on its storage
         arguments = variables(frame)
-        given = arguments.get("f") or arguments.get("filename")
-        path = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
+        file = arguments.get("f") or arguments.get("filename")
+        path = os.fspath(file) if isinstance(file, str | os.PathLike) else ""
         for listener in self.listeners:
             listener(content, path, frame)
         arrays = list(weights_in(content))
         tensors = [x for x in arrays if isinstance(x, Tensor) and _is_continuous(x)]
         converted = [tuple(x.shape) for x in arrays if not (isinstance(x, Tensor) and _is_continuous(x))]
-        owners = {x.owner for x in observer.registry.leaves.values() if x.is_stepped or x.updated_at}
+        owners = {tracked.owner for tracked in observer.registry.leaves.values() if _is_trained(tracked)}
         self._saved_owners &= owners
-        if tensors and owners and owners == self._saved_owners:  # that settles it, so no values need be read again
-            observer.emit(WeightsSaved(site_of(frame), tuple(tuple(x.shape) for x in tensors), (), 0, False))
+        if tensors and owners and owners == self._saved_owners:  # no values need be read again
+            shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+            observer.emit(WeightsSaved(site_of(frame), changed=shapes, untrained=(), frozen=0, is_empty_state=False))
         elif observer.pass_count and (tensors or converted or _is_empty_state(content, frame)):
             observer.changes.settle()
             observer.queue.drain()
             observer.emit(self._classify(tensors, converted, frame))
 
     def _classify(self, tensors: list[Tensor], converted: list[Shape], frame: FrameType) -> WeightsSaved:
-        """Sort the saved tensors into those with trained values, with first values, and that were never trained.
+        """Sort the saved tensors into those with trained values, with initial values, and that were never trained.
 
         `converted` has the shapes of integers, masks and NumPy's arrays. Those cannot be compared, so any of a trained
         tensor's size may come from it.
         """
         living = self._observer.registry.living()
-        trained = living.where(tracked.is_stepped or bool(tracked.updated_at) for tracked in living.tracked)
+        trained = living.where(map(_is_trained, living.tracked))
         trained = trained.where(
             tensor.requires_grad or tracked.digest is not None for tracked, tensor in trained.items()
         )
-        first = {tracked.leaf.first_digest: tracked.leaf for tracked in trained.tracked}
-        digests, saved = _digests(trained.tensors), set()
-        current = set(digests) - {None}
-        families = {tracked.family for tracked in trained.tracked} - {None}
-        modules = [module for family in families for module in family.living()]
-        is_trained = set(map(id, trained.tensors)).__contains__
-        others = [x for module in modules for x in _own_tensors(module) if not is_trained(id(x))]
+        leaf_by_first_digest = {tracked.leaf.first_digest: tracked.leaf for tracked in trained.tracked}
+        digests = _digests(trained.tensors)
+        trained_digests = set(digests) - {None}
+        others = _rest_of_models(trained)
+        frozen_digests = set(_digests(others)) - {None}
+
         counts = [tensor.numel() for tensor in trained.tensors]
-        trained_sizes = {*counts, sum(counts)}
+        trained_sizes = {*counts, sum(counts)}  # the sum is for all weights flattened into one vector
         sizes = trained_sizes | {tensor.numel() for tensor in others}
+        # Scalars and vectors of other sizes, such as a history of losses, are left out unless there is nothing else.
         # A matrix of any size may be a factor or a slice of a weight.
         tensors = [x for x in tensors if x.numel() in sizes or x.ndim > 1 or private.is_dtensor(x)] or tensors
-        unchanged = set(_digests(others)) - {None}
-        changed, frozen = [shape for shape in converted if math.prod(shape) in trained_sizes - {1}], 0
+
+        changed = [shape for shape in converted if math.prod(shape) in trained_sizes - {1}]
         untrained: dict[Leaf, None] = {}
+        frozen = 0
+        saved_digests = set()
         for tensor, sample in zip(tensors, reading.samples(tensors).value()):
             digest = reading.digest_of(sample)
-            if digest in current:
+            if digest in trained_digests:
                 changed.append(tuple(tensor.shape))
-                saved.add(digest)
-            elif digest is not None and digest in first:
-                untrained[first[digest]] = None
-            elif digest in unchanged:
+                saved_digests.add(digest)
+            elif digest is not None and digest in leaf_by_first_digest:
+                untrained[leaf_by_first_digest[digest]] = None
+            elif digest in frozen_digests:
                 frozen += 1
-            elif sample is None or (sample != sample[0]).any():  # a constant is an initial value
+            elif sample is None or (sample != sample[0]).any():
+                # Unknown values may be derived from trained ones. A constant is taken for an initial value.
                 changed.append(tuple(tensor.shape))
-        held = [(tracked, digest) for tracked, digest in zip(trained.tracked, digests) if digest in saved]
-        self._saved_owners.update(tracked.owner for tracked, digest in held if digest not in first)
-        leaves, is_empty = tuple(tracked.leaf for tracked, _ in held), not (tensors or converted)
-        return WeightsSaved(site_of(frame), tuple(changed), tuple(untrained), frozen, is_empty, leaves)
+
+        saved = [(tracked, digest) for tracked, digest in zip(trained.tracked, digests) if digest in saved_digests]
+        self._saved_owners.update(tracked.owner for tracked, digest in saved if digest not in leaf_by_first_digest)
+        return WeightsSaved(
+            site_of(frame),
+            changed=tuple(changed),
+            untrained=tuple(untrained),
+            frozen=frozen,
+            is_empty_state=not (tensors or converted),
+            current=tuple(tracked.leaf for tracked, _ in saved),
+        )
+
+
+def _is_trained(tracked: TrackedLeaf) -> bool:
+    """Return whether an optimizer that holds the leaf has stepped, or the program has updated it by hand."""
+    return tracked.is_stepped or bool(tracked.updated_at)
+
+
+def _rest_of_models(trained: LeafGroup) -> list[Tensor]:
+    """Return the other parameters and the buffers of the models that hold these leaves."""
+    families = {tracked.family for tracked in trained.tracked} - {None}
+    modules = [module for family in families for module in family.living()]
+    trained_ids = set(map(id, trained.tensors))
+    return [tensor for module in modules for tensor in _own_tensors(module) if id(tensor) not in trained_ids]
 
 
 def _is_continuous(tensor: Tensor) -> bool:
@@ -119,7 +147,7 @@ def _is_continuous(tensor: Tensor) -> bool:
 
 
 def weights_in(content: object, depth: int = 0) -> Iterator[Tensor | np.ndarray[Any, Any]]:
-    """Give the tensors and arrays in what is saved, except those of an optimizer's state."""
+    """Yield the tensors and arrays in what is saved, except those of an optimizer's state."""
     if isinstance(content, Tensor | np.ndarray):
         yield content
     elif isinstance(content, nn.Module):
@@ -140,9 +168,10 @@ def _digests(tensors: list[Tensor]) -> list[int | None]:
 
 
 def _is_empty_state(content: object, frame: FrameType) -> bool:
-    """An empty dict stands for weights where the code that saves it deals in state dicts.
+    """Return whether `content` is an empty dict that was meant to hold weights: safetensors is saving it, or the code
+    nearby mentions a `state_dict`.
 
-    With sharding, all ranks but the first are given an empty one on purpose.
+    With sharding, all ranks but the first get an empty one on purpose, so this is false on those.
     """
     distributed = torch.distributed
     is_other_rank = distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0

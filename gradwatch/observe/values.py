@@ -1,7 +1,7 @@
 """This module picks the elements of a tensor that can safely be read, and leaves them on their device.
 
-`reading.py` then brings them to the host. Call both with torch functions disabled, so that no subclass or mode sees our
-work. `version_counter` makes the empty aliases by which writes through `.data` are noticed.
+`reading.py` then brings them to the host. Call both with `__torch_function__` disabled, so that no subclass or mode
+sees our work. `version_counter` makes the empty aliases by which writes through `.data` are noticed.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ LARGE = 1 << 14
 _PIECE = 1 << 22
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
-_kind_of = operator.attrgetter("layout", "is_nested", "dtype", "device")
+_layout_and_type = operator.attrgetter("layout", "is_nested", "dtype", "device")
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Tell whether this is a plain dense tensor or parameter, and no subclass, sparse or nested tensor."""
+    """Return whether this is a plain dense tensor or parameter, and no subclass, sparse or nested tensor."""
     return type(tensor) in _ORDINARY and tensor.layout is torch.strided and not tensor.is_nested
 
 
@@ -41,10 +41,12 @@ def has_elements(tensor: Tensor | None) -> TypeGuard[Tensor]:
 
 
 def readable(tensor: Tensor) -> Tensor | None:
-    """Give the tensor's own dense elements: for a `DTensor` its shard, and for a sparse tensor its stored values.
+    """Return the tensor's own dense elements, detached: for a `DTensor` its shard, and for a sparse tensor its stored
+    values.
 
-    The result is `None` where it has none, where reading them is not safe, and for a type that is not in `_DTYPES`,
-    such as an integer.
+    The result is `None` if there are no elements in memory, or the dtype is not in `_DTYPES`, as with integers. It is
+    also `None` where the program could notice the read: for a subclass with `__torch_dispatch__`, under a dispatch mode
+    or a transform, on a lazy device, and while a CUDA graph is being captured.
     """
     if private.is_intercepted():
         return None
@@ -56,14 +58,16 @@ def readable(tensor: Tensor) -> Tensor | None:
         return None
     # Sharded training frees a parameter's storage and keeps its shape.
     is_stored = tensor.numel() and tensor.data_ptr() and tensor.untyped_storage().nbytes()
-    return (tensor.detach() if tensor.requires_grad else tensor) if is_stored else None
+    if not is_stored:
+        return None
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def each_readable(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
     """Do what `readable` does for each tensor, with the loop in C where all are ordinary. Those are not detached, so
     use them under `no_grad`."""
     is_plain = set(map(type, tensors)).issubset(_ORDINARY) and not private.is_intercepted()
-    if is_plain and tensors and len(kinds := set(map(_kind_of, tensors))) == 1:
+    if is_plain and tensors and len(kinds := set(map(_layout_and_type, tensors))) == 1:
         [(layout, is_nested, *_)] = kinds
         is_dense = layout is torch.strided and not is_nested and readable(tensors[0]) is not None
         storages = map(Tensor.untyped_storage, tensors)
@@ -73,7 +77,7 @@ def each_readable(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
 
 
 def sample(dense: Tensor, most: int) -> Tensor:
-    """Give at most `most` elements that are evenly spaced in memory, as a view where the layout allows."""
+    """Return at most `most` elements that are evenly spaced in memory, as a view where the layout allows."""
     if dense.numel() <= most:
         return dense
     if not dense.is_contiguous():
@@ -83,9 +87,9 @@ def sample(dense: Tensor, most: int) -> Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _spacing(shape: torch.Size, most: int) -> int:
-    """Give the step between the sampled elements of a flattened tensor."""
-    spacing = -(-shape.numel() // most)
-    while math.gcd(spacing, shape[-1]) != 1:  # or it would visit a few columns only
+    """Return the step between the sampled elements of a flattened tensor."""
+    spacing = math.ceil(shape.numel() / most)
+    while math.gcd(spacing, shape[-1]) != 1:  # or the sample would come from only a few columns
         spacing += 1
     return spacing
 
@@ -99,9 +103,10 @@ def pieces(dense: Tensor) -> Sequence[Tensor]:
 
 
 def evenly_among(flags: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Choose `count` evenly spaced places where a vector is true, and count all such, without asking the host.
+    """Return `count` evenly spaced indexes at which the vector `flags` is true, and the number of its true elements.
+    Both stay on the device, so nothing waits for it.
 
-    Places repeat where there are fewer than that, and mean nothing where there is none.
+    Indexes repeat if fewer than `count` elements are true, and mean nothing if none is.
     """
     ranks = flags.cumsum(0)
     wanted = torch.arange(count, device=flags.device) * ranks[-1] // count + 1
@@ -109,13 +114,14 @@ def evenly_among(flags: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def readable_scalar(tensor: object) -> Tensor | None:
-    """Give the value if it is a readable tensor with one floating-point element, and otherwise `None`."""
+    """Return the value if it is a readable tensor with one floating-point element, and otherwise `None`."""
     dense = readable(tensor) if isinstance(tensor, Tensor) and tensor.numel() == 1 else None
     return None if dense is None or dense.is_complex() else dense
 
 
 def version_counter(tensor: Tensor) -> Tensor | None:
-    """Give an empty tensor whose version rises with this one's, and that keeps none of its memory alive."""
+    """Return an empty alias that shares the tensor's `_version`, but keeps none of its memory alive. Return `None` for
+    a tensor that is not ordinary or has no version, and under a dispatch mode or a transform."""
     if not is_ordinary(tensor) or private.is_intercepted() or tensor.is_inference() or tensor.is_quantized:
         return None
     counter = tensor.detach()

@@ -1,7 +1,9 @@
-"""This module says what an observer needs of the watch that it reports to, so that it need not import `run/`.
+"""This module declares what an observer needs of the watch that it reports to, so that it need not import `run/`. A
+*watch* is one use of gradwatch on a program. It owns the rules, the ledger that counts passes and updates, and the
+report.
 
-It also holds the way by which an exception that is meant for the program, such as a strict watch's, gets out of our
-code.
+Some of its methods return an exception that is meant for the program, such as that of a strict watch or a step limit.
+The observer passes it to `raise_in_program`, and `Dispatcher.call` unwraps and raises it.
 """
 
 from __future__ import annotations
@@ -23,36 +25,37 @@ class Watch(Protocol):
     incidents: Any
     """This is the ledger's record of spikes. Its `odd_pass` is the latest pass whose loss may begin one."""
     needs_step_callbacks: bool
-    """This tells whether `before_step` and `after_step` need to be called, as under a step limit."""
+    """This is true if `before_step` and `after_step` must be called, as under a step limit."""
 
     @property
     def record(self) -> Callable[[Event], None]:
-        """Give the function that hands an event to the ledger and the rules."""
+        """Return the function that hands an event to the ledger and the rules."""
 
     def updates_until_due(self) -> float:
-        """Give the number of updates after which the watch has to act, and so needs all events so far."""
+        """Return the number of updates after which the watch has to act, and so needs all events so far."""
 
     def publish(self) -> BaseException | None:
-        """Announce new findings, and give the exception, if any, that the program is to get now."""
+        """Announce new findings, and return the exception, if any, that the program is to get now."""
 
     def before_backward(self, is_inside_step: bool, is_checked: bool) -> BaseException | None:
-        """Do what is due before a pass, and give the exception, if any, that the program is to get now.
+        """Do what is due before a backward pass, and return the exception, if any, that the program is to get now.
 
-        `is_checked` tells that the pass is sampled, or has its modules checked, so that some more work will not stand
-        out.
+        `is_inside_step` is true in an optimizer's closure. `is_checked` means that the observer already does slow
+        checks on this pass, so that some more work will not stand out.
         """
 
     def before_step(self, optimizer: Optimizer) -> BaseException | None:
-        """Do what is due before a step, and give the exception, if any, that the program is to get now."""
+        """Do what is due before a step, and return the exception, if any, that the program is to get now."""
 
     def after_step(self) -> BaseException | None:
-        """Give the exception that stops a rank at the step limit, if no gradient is left to apply.
+        """Return the exception that stops one rank of a distributed run at the step limit, if no gradient is left to
+        apply.
 
         Ranks stop here because a pipeline's stages reach their next backward pass at different times.
         """
 
     def unchecked(self, what: str, *, print_now: bool = False) -> None:
-        """Put a sentence in the report. With `print_now`, print it now too."""
+        """Add a sentence to the report's list of what went unchecked. With `print_now`, also print it."""
 
     def save_progress(self) -> None:
         """Hand over the report as it stands, since an experiment may be about to crash the process."""

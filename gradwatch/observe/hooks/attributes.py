@@ -1,7 +1,9 @@
-"""This module stands in for `Tensor.grad` and `Tensor.data`, to see each fetch and assignment with its line.
+"""This module has the descriptors that replace `Tensor.grad` and `Tensor.data` while gradwatch runs. They pass each
+access on to PyTorch's own descriptors, and report it with its line to every observer's `tracking/accesses.py`.
 
-That is how reads of a gradient, clears by hand and updates by hand are noticed. `fetches.py` keeps it cheap while
-PyTorch's own code goes through all the gradients.
+That is how reads of a gradient, clears by hand and updates by hand are noticed. Inside `zero_grad`, a clip or an
+optimizer's step, `FETCHES.batch` is not `None`. Fetches of `.grad` are then only appended to it, and assignments are
+not reported. `@uncompiled` and `@unseen` keep `torch.compile` out of our code.
 """
 
 from __future__ import annotations
@@ -26,12 +28,13 @@ _set_grad, _get_data = GRAD.__set__, DATA.__get__
 
 
 class GradAttribute(property):
-    """This descriptor passes each access to `.grad` on to PyTorch's own. It reports the access, unless `fetches.py` is
-    collecting them."""
+    """This descriptor replaces `Tensor.grad`. It derives from `property` so that `QUIET_GRAD` can switch its class to a
+    plain one, which runs no Python."""
 
     def __init__(self) -> None:
         super().__init__(GRAD.__get__, GRAD.__set__, GRAD.__delete__, GRAD.__doc__)
-        # A quiet one gives itself for `Tensor.grad`, where a torch function is looked up by these names.
+        # As a plain property, it returns itself for `Tensor.grad`. `__torch_function__` must then still find PyTorch's
+        # own `Tensor.grad.__get__` and the like on it.
         vars(self).update(__get__=GRAD.__get__, __set__=GRAD.__set__, __delete__=GRAD.__delete__)
 
     @uncompiled
@@ -42,27 +45,28 @@ class GradAttribute(property):
             batch.append(tensor)
             return get_grad(tensor)
         frame = sys._getframe(1)
+        # PyTorch warns of a fetch on a non-leaf, and `stand_in` makes that warning name the program's line.
         is_plain_leaf = owner is Parameter or (owner is Tensor and _is_leaf(tensor))
         grad = get_grad(tensor) if is_plain_leaf else stand_in(frame)(get_grad, (tensor,), {})
-        _fetched(tensor, grad is None, frame)
+        _report_fetch(tensor, grad is None, frame)
         return grad
 
     @uncompiled
     def __set__(self, tensor: Tensor, grad: Tensor | None) -> None:
-        setting = _before_set(tensor, grad) if FETCHES.batch is None else None
+        followers = _before_set(tensor, grad) if FETCHES.batch is None else None
         try:
             _set_grad(tensor, grad)
         except BaseException as error:
             drop_own_frame(error)
             raise
-        if setting:
-            _after_set(setting, tensor, sys._getframe(1))
+        if followers:
+            _after_set(followers, tensor, sys._getframe(1))
 
     @uncompiled
     def __delete__(self, tensor: Tensor) -> None:
-        setting = _before_set(tensor, None)
+        followers = _before_set(tensor, None)
         GRAD.__delete__(tensor)
-        _after_set(setting, tensor, sys._getframe(1))
+        _after_set(followers, tensor, sys._getframe(1))
 
 
 class DataAttribute:
@@ -102,11 +106,12 @@ def _is_leaf(tensor: Tensor) -> bool:
 
 
 @unseen
-def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
-    """Report a fetch of `.grad`.
+def _report_fetch(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
+    """Report a fetch of `.grad`, with its purpose as the caller's bytecode shows it.
 
-    Outside a backward pass, those by PyTorch's own code are only collected. A mere test is left out there too, unless
-    it finds `None` on a tensor that is no `nn.Parameter`, which may have replaced a leaf.
+    Outside a backward pass, two kinds are treated differently. A fetch by PyTorch's own code is only noted in
+    `FETCHES.by_torch`, which the dispatcher reports later. A `GLANCE`, such as `p.grad is None`, is dropped, unless it
+    finds `None` on a plain tensor, which may have replaced a leaf.
     """
     try:
         access = classify(frame)
@@ -115,11 +120,13 @@ def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
     if access in (Access.BY_TORCH, Access.GLANCE) and private.graph_task_id() == -1:
         if access is Access.BY_TORCH:
             FETCHES.by_torch[id(tensor)] = None
-            clip = frame.f_back if frame.f_code.co_name == "<listcomp>" else frame
-            if clip and clip.f_code is private.CLIP_NORM and QUIET_GRAD.is_allowed:  # it goes on to fetch them all
-                FETCHES.by_torch.update(dict.fromkeys(map(id, clip.f_locals["parameters"])))
+            caller = frame.f_back if frame.f_code.co_name == "<listcomp>" else frame
+            if caller and caller.f_code is private.CLIP_NORM and QUIET_GRAD.is_allowed:
+                # `clip_grad_norm_` goes on to fetch every gradient, so note them all now and switch this hook off.
+                FETCHES.by_torch.update(dict.fromkeys(map(id, caller.f_locals["parameters"])))
                 QUIET_GRAD.begin()
-        if access is Access.BY_TORCH or not is_none or type(tensor) is not Tensor:
+            return
+        if not is_none or type(tensor) is not Tensor:
             return
     if not devices.is_capturing():
         for observer in DISPATCHER.observers:
@@ -128,23 +135,24 @@ def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
 
 @unseen
 def _before_set(tensor: Tensor, grad: Tensor | None) -> list[Any]:
-    """Give the observers that mind an assignment to this tensor's `.grad`, each with its record of the tensor."""
+    """Return the observers that follow an assignment to this tensor's `.grad`, each with its record of the tensor."""
     observers = () if devices.is_capturing() else DISPATCHER.observers
     return [
-        (observer, found)
+        (observer, tracked)
         for observer in observers
-        if (found := DISPATCHER.call(observer, observer.accesses.before_set, tensor, grad))
+        if (tracked := DISPATCHER.call(observer, observer.accesses.before_set, tensor, grad))
     ]
 
 
 @unseen
-def _after_set(setting: list[Any], tensor: Tensor, frame: FrameType) -> None:
-    for observer, tracked in setting:
+def _after_set(followers: list[Any], tensor: Tensor, frame: FrameType) -> None:
+    for observer, tracked in followers:
         DISPATCHER.call(observer, observer.accesses.after_set, tracked, tensor, frame)
 
 
 @unseen
 def _data_used(tensor: Tensor, alias: Tensor | None, frame: FrameType) -> None:
+    """Report a use of a tracked leaf's `.data`. `alias` is the tensor that was fetched, or `None` for an assignment."""
     if private.is_in_backward() and author(frame.f_code.co_filename) is not Author.USER:
         return  # sharded training moves memory about there
     for observer in DISPATCHER.observers:

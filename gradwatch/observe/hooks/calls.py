@@ -3,7 +3,8 @@ notices `Tensor.register_hook`, and each forward pass through `DistributedDataPa
 
 `install.py` puts the wrappers in place, and each passes its call on to the running observers. `torch.compile` inlines
 some of them into compiled code, so they report nothing while it traces them. `noticing` makes the simple wrappers, for
-other modules too.
+other modules too. The functions from `optimizer_set_up` to `replica_ran` are callbacks for it, and `registering` is a
+global hook of `nn.Module`.
 """
 
 from __future__ import annotations
@@ -25,9 +26,10 @@ from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, uns
 
 
 def noticing(notice: Callable[..., None], is_after: bool = False) -> Callable[[Function], Function]:
-    """Give a wrapper that calls `notice(frame, *args, **kwargs)` before the function, with the caller's frame.
+    """Return a decorator, for `Patches.wrap`, that calls `notice(frame, *args, **kwargs)` before the function, with the
+    caller's frame.
 
-    With `is_after` it calls `notice(result, *args, **kwargs)` once the function has returned.
+    With `is_after` it calls `notice(result, *args, **kwargs)` instead, once the function has returned.
     """
     notice = unseen(notice)
 
@@ -60,7 +62,7 @@ def wrap_zero_grad(original: Function) -> Function:
         try:
             batch = _clearing_begins(args[0] if args else None, sys._getframe(1))
             if batch is IGNORED:
-                with QUIET_GRAD:
+                with QUIET_GRAD:  # switches off our hook on `Tensor.grad`
                     result = original(*args, **kwargs)
             else:
                 result = original(*args, **kwargs)
@@ -81,12 +83,14 @@ def wrap_zero_grad(original: Function) -> Function:
 
 @unseen
 def _clearing_begins(owner: object, frame: FrameType) -> MutableSequence[Any] | None:
-    """Prepare for a `zero_grad`, and give the list in which the tensors that it touches will be collected.
+    """Prepare for the `zero_grad` of `owner`, and return the list in which the tensors that it touches will be
+    collected.
 
-    That is `IGNORED` for an optimizer whose tensors are known already. It is `None` where the clear is part of a step
-    or a backward pass, whose effect is read afterwards, and while a device graph is being captured.
+    That is `IGNORED`, which keeps nothing, for an optimizer that has stepped, since its tensors are known. It is
+    `None`, and the clear is not reported, inside a step or a backward pass, whose effect is read afterwards, and while
+    a device graph is being captured.
     """
-    if FETCHES.batch is not None:
+    if FETCHES.batch is not None:  # a step is running, or has raised and left this behind
         if any([DISPATCHER.call(other, other.steps.unfinished, frame) for other in DISPATCHER.observers]):
             return None
         FETCHES.batch = None
@@ -94,9 +98,11 @@ def _clearing_begins(owner: object, frame: FrameType) -> MutableSequence[Any] | 
         return None
     is_known = QUIET_GRAD.is_allowed
     for observer in DISPATCHER.observers:
-        changes, record = observer.changes, observer.optimizers.by_id.get(id(owner))
-        if changes.touched or changes.rescaled or changes.collected or not observer.pass_count:
+        changes = observer.changes
+        has_unreported_changes = changes.touched or changes.rescaled or changes.collected
+        if has_unreported_changes or not observer.pass_count:
             DISPATCHER.call(observer, observer.before_zero_grad, frame)
+        record = observer.optimizers.by_id.get(id(owner))  # a weak reference to the optimizer
         is_known = is_known and record is not None and record() is owner and record.steps > 0
     batch = FETCHES.batch = IGNORED if is_known else []
     return batch
@@ -120,7 +126,8 @@ def scaled(result: Any, scaler: torch.amp.GradScaler, *_: Any, **__: Any) -> Non
 
 
 def unscaling(_: object, scaler: torch.amp.GradScaler, optimizer: Any = None, *__: Any, **___: Any) -> None:
-    """Report that a `GradScaler` is about to take its factor out of the optimizer's gradients."""
+    """Report a call of `GradScaler.unscale_` or `step`, which is about to take the scale out of the optimizer's
+    gradients."""
     if scaler.is_enabled() and not devices.is_capturing():
         for observer in DISPATCHER.observers:
             DISPATCHER.call(observer, observer.accesses.unscaling, optimizer)

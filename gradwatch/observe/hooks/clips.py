@@ -3,6 +3,10 @@
 Programs often import those by name before any watch begins, so patching them would be too late. It wraps two private
 functions instead, which they call: the one that scales gradients by their norm, and the one that groups them by device.
 Both wrappers report to `tracking/accesses.py`.
+
+A clip fetches every `.grad`, and those fetches are not reads by the program. `QUIET_GRAD` switches off our hook on
+`Tensor.grad`, and `FETCHES.batch` is not `None` while PyTorch's own code is at work. `FETCHES.by_torch` has the `id` of
+each tensor whose gradient PyTorch has fetched outside those.
 """
 
 from __future__ import annotations
@@ -19,7 +23,7 @@ from gradwatch.observe.hooks.dispatch import DISPATCHER
 from gradwatch.observe.hooks.fetches import FETCHES, IGNORED, QUIET_GRAD
 from gradwatch.observe.patching import Function, drop_own_frame, unseen
 
-_LISTS = (list, tuple, set)
+_COLLECTIONS = (list, tuple, set)
 
 
 def wrap_clip_by_norm(original: Function) -> Function:
@@ -48,21 +52,26 @@ def wrap_clip_by_norm(original: Function) -> Function:
 def _clip_begins(
     frame: FrameType, /, parameters: Any = None, max_norm: Any = None, total_norm: Any = None, *_: Any, **__: Any
 ) -> bool:
-    """Report a clip, and tell whether it was reported.
+    """Report a clip, and return whether it was reported.
 
-    One that was given an iterator is reported later, by `_grouping`. One inside an optimizer's own code is not
+    One that was given an iterator is reported later, by `_report_clip_in`. One inside an optimizer's own code is not
     reported.
     """
     if QUIET_GRAD.is_on:
         QUIET_GRAD.end()
-    given = [parameters] if isinstance(parameters, Tensor) else list(parameters) if type(parameters) in _LISTS else None
-    if given is None or FETCHES.batch is not None or not all(map(Tensor.__instancecheck__, given)):
+    if isinstance(parameters, Tensor):
+        tensors = [parameters]
+    elif type(parameters) in _COLLECTIONS:
+        tensors = list(parameters)
+    else:
         return False
-    if FETCHES.by_torch.keys() <= set(map(id, given)):
-        FETCHES.by_torch = {}  # the clip's own event says as much
+    if FETCHES.batch is not None or not all(map(Tensor.__instancecheck__, tensors)):
+        return False
+    if FETCHES.by_torch.keys() <= set(map(id, tensors)):
+        FETCHES.by_torch = {}  # these were fetched for the norm, which the clip's own event covers
     if not (devices.CAPTURING and devices.is_capturing()):
         for observer in DISPATCHER.observers:
-            DISPATCHER.call(observer, observer.accesses.clipping, given, max_norm, total_norm, frame)
+            DISPATCHER.call(observer, observer.accesses.clipping, tensors, max_norm, total_norm, frame)
     FETCHES.batch = IGNORED
     return True
 
@@ -74,7 +83,7 @@ def wrap_grouping(original: Function) -> Function:
         if not is_dynamo_compiling() and FETCHES.batch is None:
             QUIET_GRAD.end()
             if (frame := sys._getframe(1)).f_code.co_name in private.CLIP_LIMITS:
-                _grouping(frame)
+                _report_clip_in(frame)
         try:
             return original(*args, **kwargs)
         except BaseException as error:
@@ -85,16 +94,18 @@ def wrap_grouping(original: Function) -> Function:
 
 
 @unseen
-def _grouping(frame: FrameType) -> None:
+def _report_clip_in(frame: FrameType) -> None:
     """Report the clip that runs in `frame`. If it was given an iterator, its tensors are those it has just fetched."""
-    found, by_torch = frame.f_locals, FETCHES.by_torch
-    given = found["parameters"]
-    if not isinstance(given, _LISTS):
+    variables = frame.f_locals
+    by_torch = FETCHES.by_torch
+    tensors = variables["parameters"]
+    if not isinstance(tensors, _COLLECTIONS):
         known = (other.registry.leaves.get(key) for other in DISPATCHER.observers for key in by_torch)
-        given = [tensor for tracked in known if tracked and (tensor := tracked.ref.tensor()) is not None]
-        if by_torch and not given:
-            return
-    limit, norm = found[private.CLIP_LIMITS[frame.f_code.co_name]], found.get("total_norm")
+        tensors = [tensor for tracked in known if tracked and (tensor := tracked.ref.tensor()) is not None]
+        if by_torch and not tensors:
+            return  # none of them is tracked
+    limit = variables[private.CLIP_LIMITS[frame.f_code.co_name]]
+    norm = variables.get("total_norm")
     if not devices.is_capturing():
         for observer in DISPATCHER.observers:
-            DISPATCHER.call(observer, observer.accesses.clipping, list(given), limit, norm, frame)
+            DISPATCHER.call(observer, observer.accesses.clipping, list(tensors), limit, norm, frame)

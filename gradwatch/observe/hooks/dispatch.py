@@ -46,9 +46,10 @@ class Dispatcher:
             QUIET_GRAD.end()
         # PyTorch has read these gradients since the last call. Report that first, to keep the events in order.
         if FETCHES.by_torch:
-            keys, FETCHES.by_torch = FETCHES.by_torch, {}
+            tensor_ids = FETCHES.by_torch
+            FETCHES.by_torch = {}
             for other in self.observers:
-                self.call(other, other.accesses.inspected, keys)
+                self.call(other, other.accesses.inspected, tensor_ids)
         if observer not in self.observers:
             return None
         was_grad_enabled = torch.is_grad_enabled()
@@ -61,13 +62,13 @@ class Dispatcher:
                 result = action(*args)
             if observer.registry.is_threaded:
                 QUIET_GRAD.is_allowed = False
-        except ForProgram as carrier:
+        except ForProgram as carrier:  # such as a strict watch's exception
             raise carrier.error from None
         except (MemoryError, torch.OutOfMemoryError):
             observer.is_interrupted = True
             observer.watch.unchecked("some steps were not checked, for want of memory")
             return None
-        except own_failure() as error:
+        except own_failure() as error:  # any `Exception`, unless the program's signal handler raised it
             self.give_up(observer, error)
             return None
         except BaseException:
@@ -79,13 +80,16 @@ class Dispatcher:
         return result
 
     def _debug(self, observer: Observer) -> None:
-        """Open the debugger. What the user does at its prompt is not the program's doing, so no observer hears it."""
+        """Open the debugger. What the user does at its prompt is not the program's doing, so it is not observed."""
         observer.wants_debugger = False
-        observers, self.observers, batch = self.observers, (), FETCHES.batch
+        observers = self.observers
+        batch = FETCHES.batch
+        self.observers = ()
         try:
             debugger.open_at(sys._getframe())
         finally:
-            self.observers, FETCHES.batch = observers, batch
+            self.observers = observers
+            FETCHES.batch = batch
 
     def give_up(self, observer: Observer, error: Exception) -> None:
         """Stop an observer after a failure. Its hooks stay until the watch ends, since PyTorch may be going through its
@@ -101,6 +105,7 @@ class Dispatcher:
         self.observers += (observer,)
 
     def remove(self, observer: Observer) -> None:
+        """Stop calling an observer, close its probes, and stop the line tracer. The patches stay in place."""
         self.observers = tuple(other for other in self.observers if other is not observer)
         FETCHES.batch = None
         QUIET_GRAD.end()

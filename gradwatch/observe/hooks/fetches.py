@@ -27,11 +27,12 @@ class Fetches(threading.local):
 
     def __init__(self) -> None:
         self.batch: MutableSequence[Tensor | None] | None = None
-        """While `zero_grad` or an optimizer's own code runs, each tensor whose `.grad` is fetched is appended here. It
-        is `IGNORED` during a clip, and `None` while the program's own code runs."""
+        """Each tensor whose `.grad` is fetched is appended here, and the fetch is not reported. It is a list during
+        `zero_grad`, or `IGNORED` if the tensors are known, as in a clip. During an optimizer's step it keeps only the
+        last tensor. It is `None` while the program's own code runs."""
         self.by_torch: dict[int, None] = {}
-        """This holds the `id` of each other tensor whose gradient PyTorch has fetched since the last call of an
-        observer."""
+        """This has the `id` of each tensor whose gradient PyTorch has fetched while `batch` was `None`. The dispatcher
+        reports and empties it before its next call of an observer."""
         self.is_asking = False
         """This is set while `why` or `terms` computes gradients, which are none of the program's."""
 
@@ -54,20 +55,24 @@ class QuietGrad:
         started."""
         self.is_on = False
         self._descriptor: Any = _PlainProperty()
-        self._loud: type = _PlainProperty
+        self._reporting_class: type = _PlainProperty
 
     def manage(self, descriptor: property) -> None:
         """Take over the descriptor that is about to stand in for `Tensor.grad`."""
-        self._descriptor, self._loud, self.is_on = descriptor, type(descriptor), False
+        self._descriptor = descriptor
+        self._reporting_class = type(descriptor)
+        self.is_on = False
 
     @uncompiled
     def begin(self) -> None:
         if self.is_allowed:
-            self.is_on, self._descriptor.__class__ = True, _PlainProperty
+            self.is_on = True
+            self._descriptor.__class__ = _PlainProperty
 
     @uncompiled
     def end(self, *exception: object) -> None:
-        self._descriptor.__class__, self.is_on = self._loud, False
+        self._descriptor.__class__ = self._reporting_class
+        self.is_on = False
 
     __enter__, __exit__ = begin, end
 

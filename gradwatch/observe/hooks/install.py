@@ -1,8 +1,9 @@
-"""This module puts the core's patches and hooks into PyTorch as the first watch starts, and takes them out after the
-last.
+"""This module puts the observer's patches and hooks into PyTorch as the first watch starts, and takes them out after
+the last. A *watch* is one use of gradwatch on a program, and several may run at once.
 
-`run/watcher.py` calls `attach` and `detach`, also round a pause. It patches `sys.gettrace` and `sys.settrace` too, to
-hide the line tracer. Recording and the experiments put on their own hooks.
+`run/watcher.py` calls `attach` and `detach`, also around a pause. `sys.gettrace` and `sys.settrace` are patched too, to
+hide our line tracer from the program. `--record` and the experiments of `gradwatch check` install further hooks of
+their own.
 """
 
 from __future__ import annotations
@@ -48,7 +49,8 @@ class _WeakrefModule:
 
 def _install(patches: Patches) -> None:
     patches.wrap(*private.RUN_BACKWARD, engine.wrap_engine)
-    QUIET_GRAD.manage(descriptor := GradAttribute())
+    descriptor = GradAttribute()
+    QUIET_GRAD.manage(descriptor)
     patches.set(Tensor, "grad", descriptor)
     patches.set(*private.GRAD_ALIAS, GradAttribute())
     patches.set(Tensor, "data", DataAttribute())
@@ -83,7 +85,7 @@ def _install(patches: Patches) -> None:
 def attach(observer: Observer) -> None:
     with _lock:
         if not _attached:
-            sites.forget()
+            sites.forget()  # the program's files may have changed since the last watch
             _install(_patches)
         _attached.add(observer)
         DISPATCHER.add(observer)

@@ -1,7 +1,8 @@
 """This module wraps the iterator of a `DataLoader`, where a batch is still on the host and its indices are known.
 
 One wrapper notes the indices that the sampler gives, which with workers is several batches early. The other pairs them
-with the batch that comes out, and tells `observe/loaders.py`.
+with the batch that comes out, and passes both to `observe/loaders.py`. That is how a report can name the samples behind
+a loss spike or a NaN.
 """
 
 from __future__ import annotations
@@ -18,8 +19,9 @@ from gradwatch.observe import private
 from gradwatch.observe.hooks.dispatch import DISPATCHER
 from gradwatch.observe.patching import Function, Patches, drop_own_frame, stand_in, unseen
 
-_asked = WeakTable[Any, dict[int, Any]]()
-"""For each iterator, this holds the sampler's indices by the number of the task that fetches them."""
+_pending_indices = WeakTable[Any, dict[int, Any]]()
+"""For each iterator, this holds the sampler's indices of the batches that have not come out yet, by the number of the
+worker's task that fetches them."""
 
 
 def _wrap_next_index(original: Function) -> Function:
@@ -31,7 +33,7 @@ def _wrap_next_index(original: Function) -> Function:
             raise
         if not is_compiling():
             kept = tuple(indices) if type(indices) is list else indices  # a sampler may refill its list
-            _asked.setdefault(iterator, {})[private.next_task(iterator)] = kept
+            _pending_indices.setdefault(iterator, {})[private.next_task(iterator)] = kept
         return indices
 
     return next_index
@@ -46,8 +48,8 @@ def _wrap_next(original: Function) -> Function:
             data = stand_in(frame)(original, (iterator,), {})  # its warning names the caller's line
         except BaseException as error:
             _fetched(iterator, None, frame, error)
-            drop_own_frame(error)
-            drop_own_frame(error)
+            drop_own_frame(error)  # this wrapper's
+            drop_own_frame(error)  # the stand-in's
             raise
         _fetched(iterator, data, frame, None)
         return data
@@ -57,15 +59,18 @@ def _wrap_next(original: Function) -> Function:
 
 @unseen
 def _fetched(iterator: Any, data: object, frame: FrameType, error: BaseException | None) -> None:
-    """Report a batch with its indices, or the end of the loader. A fetch that failed is not reported, nor is one on
-    another thread than the first that trained."""
-    asked = _asked.get(iterator) or {}
-    delivered = [asked.pop(task) for task in private.finished_tasks(iterator, list(asked))]
+    """Report a batch, or the end of the loader. Its indices are `None` for an iterable data set, or if they cannot be
+    told.
+
+    A fetch that failed is not reported, nor is one on another thread than the first that trained.
+    """
+    pending = _pending_indices.get(iterator) or {}
+    delivered = [pending.pop(task) for task in private.finished_tasks(iterator, list(pending))]
     indices = delivered[0] if len(delivered) == 1 and not private.is_iterable_loader(iterator) else None
     is_end = isinstance(error, StopIteration)
     if error is None or is_end:
         for observer in DISPATCHER.observers:
-            # Of a batch that another thread fetches, nothing tells which pass it is for.
+            # Of a batch that another thread fetches, nothing shows which pass it is for.
             if observer.registry.thread in (None, threading.get_ident()):
                 DISPATCHER.call(observer, observer.loaders.fetched, iterator, indices, data, frame, is_end)
 
@@ -74,4 +79,4 @@ def install(patches: Patches) -> None:
     if private.LOADER_ITERATOR:
         patches.wrap(private.LOADER_ITERATOR, "__next__", _wrap_next)
         patches.wrap(private.LOADER_ITERATOR, private.NEXT_INDEX, _wrap_next_index)
-        patches.on_undo(_asked.clear)
+        patches.on_undo(_pending_indices.clear)

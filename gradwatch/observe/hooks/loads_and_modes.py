@@ -1,4 +1,5 @@
-"""This module wraps learning-rate schedulers, `torch.load`, the `load_state_dict` methods and `Module.train`.
+"""This module wraps learning-rate schedulers, `torch.load`, the `load_state_dict` methods and `Module.train`. That
+serves the rules about schedulers, about resuming from a checkpoint, and about train and eval mode.
 
 Each wrapper passes its call on to the running observers, and does nothing while `torch.compile` traces it.
 """
@@ -24,7 +25,7 @@ from gradwatch.observe.patching import Function, Patches, drop_own_frame, stand_
 from gradwatch.observe.tracking.optimizers import snapshot
 
 _TRAIN = nn.Module.train.__code__
-_BASES = (
+_SCHEDULER_BASES = (
     lr_scheduler.LRScheduler,
     lr_scheduler.SequentialLR,
     lr_scheduler.ChainedScheduler,
@@ -33,12 +34,15 @@ _BASES = (
 """The constructor of every scheduler of PyTorch's is, or calls, that of one of these."""
 
 
-def _round(part: Callable[[Observer], Callable[..., None]], is_compared: bool = True) -> Callable[[Function], Function]:
-    """Give a wrapper for a method. Once the method has returned, it calls the function that `part` picks from each
+def _reporting_to(
+    handler_of: Callable[[Observer], Callable[..., None]], *, with_snapshot: bool = False
+) -> Callable[[Function], Function]:
+    """Return a decorator for a method. Once the method has returned, `handler_of(observer)` is called for each
     observer.
 
-    That function gets the caller's frame, the object, the other arguments and the result. With `is_compared` it also
-    gets a snapshot of the optimizer concerned from before the call, and otherwise `None`.
+    The handler gets the caller's frame, the object, the other arguments, the result, and a snapshot of the optimizer
+    from before the call. The snapshot is `None` without `with_snapshot`, or if neither the object nor its first
+    argument is or has an optimizer.
     """
 
     @unseen
@@ -51,21 +55,22 @@ def _round(part: Callable[[Observer], Callable[..., None]], is_compared: bool = 
 
     @unseen
     def after(frame: FrameType, args: Any, kwargs: Any, result: object, earlier: Any) -> None:
-        given = (*args[1:], *kwargs.values())
+        others = (*args[1:], *kwargs.values())
         if args:
             for observer in DISPATCHER.observers:
-                DISPATCHER.call(observer, part(observer), frame, args[0], given, result, earlier)
+                DISPATCHER.call(observer, handler_of(observer), frame, args[0], others, result, earlier)
 
     def make(original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(*args, **kwargs)
-            frame, earlier = sys._getframe(1), before(args, kwargs) if is_compared else None
+            frame = sys._getframe(1)
+            earlier = before(args, kwargs) if with_snapshot else None
             try:
                 result = stand_in(frame)(original, args, kwargs)  # a scheduler's warnings name its caller's line
             except BaseException as error:
-                drop_own_frame(error)
-                drop_own_frame(error)
+                drop_own_frame(error)  # this wrapper's
+                drop_own_frame(error)  # the stand-in's
                 raise
             after(frame, args, kwargs, result, earlier)
             return result
@@ -108,20 +113,20 @@ def _checkpoint_read(result: object, *_: Any, **__: Any) -> None:
 
 def install(patches: Patches) -> None:
     patches.wrap(nn.Module, "train", _wrap_train)
-    patches.wrap(nn.Module, "load_state_dict", _round(lambda observer: observer.loads.module_loaded, is_compared=False))
-    patches.wrap(torch.optim.Optimizer, "load_state_dict", _round(lambda observer: observer.loads.optimizer_loaded))
+    patches.wrap(nn.Module, "load_state_dict", _reporting_to(lambda observer: observer.loads.module_loaded))
+    patches.wrap(
+        torch.optim.Optimizer,
+        "load_state_dict",
+        _reporting_to(lambda observer: observer.loads.optimizer_loaded, with_snapshot=True),
+    )
     patches.wrap(*private.READ_CHECKPOINT, noticing(_checkpoint_read, is_after=True))
-    for kind in _BASES:
-        patches.wrap(kind, "__init__", _round(lambda observer: observer.schedulers.made))
-    for value in vars(lr_scheduler).values():
-        if isinstance(value, type) and issubclass(value, lr_scheduler.LRScheduler):
-            if "step" in vars(value):
-                patches.wrap(
-                    value, "step", _round(lambda observer: observer.schedulers.scheduler_stepped, is_compared=False)
-                )
-            if "load_state_dict" in vars(value):
-                patches.wrap(
-                    value,
-                    "load_state_dict",
-                    _round(lambda observer: observer.loads.scheduler_loaded, is_compared=False),
-                )
+    for base in _SCHEDULER_BASES:
+        patches.wrap(base, "__init__", _reporting_to(lambda observer: observer.schedulers.made, with_snapshot=True))
+    report_step = _reporting_to(lambda observer: observer.schedulers.scheduler_stepped)
+    report_load = _reporting_to(lambda observer: observer.loads.scheduler_loaded)
+    for kind in vars(lr_scheduler).values():
+        if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler):
+            if "step" in vars(kind):
+                patches.wrap(kind, "step", report_step)
+            if "load_state_dict" in vars(kind):
+                patches.wrap(kind, "load_state_dict", report_load)

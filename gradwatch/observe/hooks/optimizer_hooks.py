@@ -1,8 +1,12 @@
-"""This module holds the global hooks that run before and after every `optimizer.step()`.
+"""This module holds the global hooks that run before and after every `optimizer.step()`, and report it to the
+observers.
 
 They also wrap the step's closure, because a closure runs the program's own forward and backward pass in the middle of
-the step. `torch.compile` inlines the hooks, so while it traces them they only note that some step has been compiled.
-Such a step then runs unheard, and `tracking/changes.py` infers it from the weights.
+the step. While the optimizer's own code runs, `FETCHES.batch` keeps its last fetch of `.grad` instead of reporting it.
+A step that has made such a fetch is *active*. While the program's code runs, `FETCHES.batch` is `None`.
+
+`torch.compile` inlines the hooks, so while it traces them they only note that some step has been compiled. Such a step
+is never reported, and `tracking/changes.py` infers it from the weights.
 """
 
 from __future__ import annotations
@@ -25,7 +29,7 @@ from gradwatch.observe.tracking.changes import Changes
 
 
 class _Closure:
-    """This is a step's closure, which tells the observers when it runs."""
+    """This wraps a step's closure, and reports its beginning and its end to the observers."""
 
     def __init__(self, closure: Function) -> None:
         self.__wrapped__ = closure
@@ -47,9 +51,10 @@ class _Closure:
 
 @unseen
 def _closure_begins(frame: FrameType) -> None:
-    was_active, FETCHES.batch = bool(FETCHES.batch), None
+    was_active = bool(FETCHES.batch)
+    FETCHES.batch = None
     for observer in DISPATCHER.observers:
-        DISPATCHER.call(observer, observer.steps.pause, frame, True, was_active)
+        DISPATCHER.call(observer, observer.steps.pause, frame, True, was_active)  # by_closure
 
 
 @unseen
@@ -77,19 +82,17 @@ def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any
 
 @unseen
 def _step_begins(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
-    """Tell the observers of a step, and give new arguments for it if it has a closure to wrap.
-
-    While the optimizer's own code runs, `FETCHES.batch` keeps its last fetch of `.grad`, which shows whether it made
-    any.
-    """
+    """Report a step. Return new `(args, kwargs)` for it if it has a closure to wrap, and otherwise `None`."""
     if devices.CAPTURING and devices.is_capturing():
         return None
+    # `args` begins with the optimizer itself.
     is_positional = len(args) > 1 and callable(args[1]) and _takes_closure_first(args[0].__class__)
-    closure, is_running = args[1] if is_positional else kwargs.get("closure"), False
+    closure = args[1] if is_positional else kwargs.get("closure")
+    is_running = False
     for observer in DISPATCHER.observers:
         is_running |= bool(DISPATCHER.call(observer, observer.before_step, optimizer, frame, closure is not None))
     FETCHES.batch = deque(maxlen=1) if is_running else None
-    # Of other optimizers, it has to be seen whether they fetch a gradient at all.
+    # PyTorch's own optimizers are known to fetch their gradients, so our hook on `.grad` can be switched off for them.
     is_known = is_running and type(optimizer).__module__.startswith("torch.optim.") and private.graph_task_id() == -1
     if is_known:
         QUIET_GRAD.begin()
@@ -106,7 +109,8 @@ def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None
         return
     QUIET_GRAD.end()
     frame = sys._getframe(1)
-    was_active, FETCHES.batch = bool(FETCHES.batch), None
+    was_active = bool(FETCHES.batch)
+    FETCHES.batch = None
     for observer in DISPATCHER.observers:
         if DISPATCHER.call(observer, observer.steps.leave, optimizer, frame, was_active):
-            FETCHES.batch = deque([None], maxlen=1)  # the step round this one goes on
+            FETCHES.batch = deque([None], maxlen=1)  # an outer optimizer's step goes on, and counts as active

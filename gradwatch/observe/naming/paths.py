@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 _MOST_ROUTES = 4
 
 Key = tuple[bool, Any]
-"""This is one step into an object: whether it is an attribute, and its name or index."""
+"""This is one step into an object: `(True, name)` for a variable or an attribute, and `(False, key)` for an item."""
 
 
 class Path(NamedTuple):
@@ -22,13 +22,26 @@ class Path(NamedTuple):
     scope: int
     keys: tuple[Key, ...]
 
+    @classmethod
+    def of_variable(cls, scope: int, name: str) -> Path:
+        return cls(scope, ((True, name),))
+
+    @property
+    def variable(self) -> str:
+        """Return the name with which the path begins."""
+        _, name = self.keys[0]
+        return str(name)
+
+    def attribute(self, name: str) -> Path:
+        return Path(self.scope, (*self.keys, (True, name)))
+
     @property
     def name(self) -> str:
         return "".join(f".{key}" if is_attribute else f"[{key!r}]" for is_attribute, key in self.keys)[1:]
 
     @property
     def identifier(self) -> str:
-        """Give the last variable or attribute in the path."""
+        """Return the last variable or attribute in the path."""
         return str(next(key for is_attribute, key in reversed(self.keys) if is_attribute))
 
     def to(self, is_attribute: bool, key: object) -> Path:
@@ -42,43 +55,47 @@ class Routes:
     def __init__(self) -> None:
         self._by_id: dict[int, list[Path]] = {}
         self._by_first: dict[Path, list[Path]] = {}
+        """This has the same lists by their first path, for the containers that have several."""
 
-    def add(self, key: int, path: Path) -> None:
-        if len(paths := self._by_id.setdefault(key, [])) < _MOST_ROUTES:
+    def add(self, container_id: int, path: Path) -> None:
+        if len(paths := self._by_id.setdefault(container_id, [])) < _MOST_ROUTES:
             paths.append(path)
         if len(paths) == 2:
             self._by_first[paths[0]] = paths
 
     def in_containers(self, ranked: Sequence[tuple[Path, int]]) -> dict[int, Path]:
-        """Give paths for the objects that are better named like the others in their container: `tasks['a']`, not
-        `model`.
+        """Return new paths, by `id`, for the objects that are better named like the others in their container.
 
-        `ranked` has the paths that were found, each with its object's `id`, and the shortest of an object first. In
-        `[encoder, decoder]` each has a variable of its own, and keeps it.
+        After `for model in tasks.values()`, the last task is best named `tasks['c']`, though `model` is shorter. That
+        holds if at least half of the container's items are named through it anyway. In `[encoder, decoder]` each has a
+        variable of its own, and keeps it.
+
+        `ranked` has all the paths that were found, each with its object's `id`. An object's best path comes first.
         """
-        best = {key: path for path, key in reversed(ranked)}
-        kinds: dict[Hashable, dict[int, Path]] = {}
-        for found, key in ranked:
-            for path in self._ways_to(found):
-                kinds.setdefault(_kind(path), {}).setdefault(key, path)
-        named, chosen = Counter(map(_kind, best.values())), dict[int, Path]()
-        for kind, members in kinds.items():
-            if 2 * named[kind] >= len(members) > 1:
-                for key, path in members.items():
-                    if _count_indices(best[key]) < _count_indices(path):
-                        chosen.setdefault(key, path)
+        best = {object_id: path for path, object_id in reversed(ranked)}
+        items_by_pattern: dict[Hashable, dict[int, Path]] = {}
+        for ranked_path, object_id in ranked:
+            for path in self._ways_to(ranked_path):
+                items_by_pattern.setdefault(_pattern(path), {}).setdefault(object_id, path)
+        named_by_pattern = Counter(map(_pattern, best.values()))
+        chosen: dict[int, Path] = {}
+        for pattern, items in items_by_pattern.items():
+            if len(items) > 1 and 2 * named_by_pattern[pattern] >= len(items):
+                for object_id, path in items.items():
+                    if _count_indices(best[object_id]) < _count_indices(path):
+                        chosen.setdefault(object_id, path)
         return chosen
 
     def _ways_to(self, path: Path) -> Iterator[Path]:
-        """Give the path, and its variants through the other paths to each container along it."""
+        """Yield the path, and its variants through the other paths to each container along it."""
         yield path
         for length in range(1, len(path.keys)):
             for other in self._by_first.get(Path(path.scope, path.keys[:length]), ())[1:]:
                 yield Path(other.scope, other.keys + path.keys[length:])
 
 
-def _kind(path: Path) -> Hashable:
-    """Give a key that is the same for all the items of one container."""
+def _pattern(path: Path) -> Hashable:
+    """Return the path with its indices blanked, which is the same for all the items of one container."""
     return path.scope, tuple(key if is_attribute else None for is_attribute, key in path.keys)
 
 

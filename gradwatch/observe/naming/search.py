@@ -28,12 +28,18 @@ from gradwatch.observe.naming.paths import Path, Routes
 from gradwatch.observe.naming.sites import Author, author, variables
 
 _BY_CLASS = -1
-"""This is the scope of a path through a library's private attributes, which no user would write."""
+"""This is the scope of a path that no user would write, as through a library's private attributes. A module that is
+found that way is named by its class, an optimizer gets no name, and a bare tensor is skipped."""
+_NAMED_BY_USER = 0
+"""This is the scope of a name that the user has given in `watch(...)`."""
 _DEEPEST = 5
 """The search goes through at most this many containers and plain objects in a row. Submodules do not count."""
 _MOST_OBJECTS = 5000
 _MOST_ITEMS = 64
 _MOST_TENSOR_ITEMS = 20_000
+_MOST_PATHS = 4
+_DEEPEST_IN_MODULE = 2
+"""In a module's attribute, the search goes through at most this many nested lists and dicts."""
 _ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _MODULE_STATE = frozenset({*vars(nn.Module()), private.TRACED_INNER})
 """These attributes of a module are PyTorch's own. What they hold is reached through `private.members`."""
@@ -43,7 +49,8 @@ Found = tuple[Path, Any]
 
 
 class Flag(NamedTuple):
-    """This is a boolean attribute whose name resembles `requires_grad`, on the tensor or module called `holder`."""
+    """This is a boolean attribute that autograd never reads, though it looks like `requires_grad`: a misspelling,
+    `trainable`, or `requires_grad` itself on a module. `holder` is the name of the tensor or module that has it."""
 
     holder: str
     attribute: str
@@ -61,12 +68,17 @@ class Sighting:
     """This is the innermost module that holds it, and `root` is the outermost."""
     root: nn.Module | None = None
     is_registered: bool = False
-    """This tells whether it is one of that module's parameters."""
+    """This is true if it is one of that module's parameters."""
     is_alternative: bool = False
-    """This tells whether it sits in a `ModuleDict`, whose entries a program chooses between."""
+    """This is true if it sits in a `ModuleDict`, whose entries a program chooses between."""
     container: str | None = None
     """This names the plain list or dict that hides it from `parameters()`, if one does."""
     flag: Flag | None = None
+    """This is the flag on the tensor itself, or else on the nearest module that holds it."""
+
+    @property
+    def name(self) -> str:
+        return self.paths[0].name
 
 
 class _Holder(NamedTuple):
@@ -92,7 +104,7 @@ def _is(value: object, kind: type | tuple[type, ...]) -> bool:
 
 
 def _attributes(value: object) -> Mapping[str, Any]:
-    """Give an object's attributes from its `__dict__` or its slots, without running its `__getattr__`."""
+    """Return an object's attributes from its `__dict__` or its slots, without running its `__getattr__`."""
     try:
         state = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
@@ -108,7 +120,7 @@ def _attributes(value: object) -> Mapping[str, Any]:
 
 
 def _children(value: Any) -> list[tuple[bool, Any, Any]]:
-    """Give the first members of a container, or an object's attributes, as (is an attribute, key, value). A container
+    """Return the first members of a container, or an object's attributes, as (is an attribute, key, value). A container
     of parameters or modules is gone through much further."""
     items: Iterator[tuple[Any, Any]]
     if _is(value, dict):
@@ -118,14 +130,16 @@ def _children(value: Any) -> list[tuple[bool, Any, Any]]:
     else:
         return [(True, name, child) for name, child in list(_attributes(value).items())]
     first = list(islice(items, _MOST_ITEMS))
-    if first and _is(last := first[-1][1], (Tensor, nn.Module)) and (_is(last, nn.Module) or last.requires_grad):
+    last: Any
+    _, last = first[-1] if first else (None, None)
+    if _is(last, nn.Module) or (_is(last, Tensor) and last.requires_grad):
         first += islice(items, _MOST_TENSOR_ITEMS)
     return [(False, key, child) for key, child in first if type(key) in (str, int)]
 
 
 def _by_class(module: nn.Module) -> Path:
-    """Give a path that names a module by its class, for one that no variable of the user's leads to."""
-    return Path(_BY_CLASS, ((True, type(module).__name__),))
+    """Return a path that names a module by its class, for one that no variable of the user's leads to."""
+    return Path.of_variable(_BY_CLASS, type(module).__name__)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -133,7 +147,7 @@ def _is_from_a_library(module: str) -> bool:
     return author(getattr(sys.modules.get(module), "__file__", None) or "") in (Author.LIBRARY, Author.TORCH)
 
 
-def _public(found: list[Found]) -> list[tuple[Path, int]]:
+def _user_paths(found: list[Found]) -> list[tuple[Path, int]]:
     return [(path, id(value)) for path, value in found if path.scope != _BY_CLASS]
 
 
@@ -149,17 +163,25 @@ def _size(module: nn.Module) -> int:
     return count
 
 
+def _rank(found: Found) -> tuple[int, bool, bool, int]:
+    """Return a sort key for a module: the largest first, then a path that the user would write, one that does not
+    begin with `self`, and a short one."""
+    path, module = found
+    return -_size(module), path.scope == _BY_CLASS, path.variable == "self", len(path.keys)
+
+
 @dataclass
 class Survey:
     """This holds what one search found, by `id`. It holds the tensors, so it must not be kept."""
 
     tensors: dict[int, Sighting] = field(default_factory=dict)
     optimizers: dict[int, tuple[torch.optim.Optimizer, str]] = field(default_factory=dict)
+    """Each has its name, which is "" if only a library's private attribute leads to it."""
     modules: dict[int, list[nn.Module]] = field(default_factory=dict)
     """The modules are listed by the `id` of the outermost module that holds them."""
     module_names: dict[int, tuple[nn.Module, str]] = field(default_factory=dict)
     bounded: set[str] = field(default_factory=set)
-    """This holds the names of deques with a maximum length."""
+    """This holds the names of the deques with a `maxlen`, which cannot grow without end."""
     files: dict[str, None] = field(default_factory=dict)
     """This holds the user's files that define the modules found."""
     aliases: dict[int, tuple[str, str]] = field(default_factory=dict)
@@ -168,7 +190,8 @@ class Survey:
     listed_optimizers: dict[int, Path] = field(default_factory=dict)
     """For an optimizer that is named by a loop's variable, this has its path in its container."""
     _seen: dict[int, object] = field(default_factory=dict)
-    _kinds: set[type] = field(default_factory=set)
+    """These modules and containers have been visited. Holding them keeps their `id` from being reused."""
+    _module_classes: set[type] = field(default_factory=set)
 
     def search(self, roots: list[Found]) -> None:
         """Add all that can be reached from these variables.
@@ -176,30 +199,26 @@ class Survey:
         Names through the largest module win, so that `model.head.weight` beats a loop's `layer.weight` or `p`.
         """
         routes = Routes()
-        modules, tensors, optimizers = self._spread(roots, routes)
+        modules, tensors, optimizers = self._walk(roots, routes)
         for path, optimizer in optimizers:
             self.optimizers.setdefault(id(optimizer), (optimizer, "" if path.scope == _BY_CLASS else path.name))
-        self.listed_optimizers |= routes.in_containers(_public(optimizers))
-        sized = [
-            (-_size(m), path.scope == _BY_CLASS, path.keys[0][1] == "self", len(path.keys), path, m)
-            for path, m in modules
-        ]
-        ranked = [(path, module) for *_, path, module in sorted(sized, key=lambda entry: entry[:4])]
-        listed = routes.in_containers(_public(ranked))
+        self.listed_optimizers |= routes.in_containers(_user_paths(optimizers))
+        ranked = sorted(modules, key=_rank)
+        listed = routes.in_containers(_user_paths(ranked))
         for path, module in ranked:
             if id(module) in listed and id(module) not in self._seen:
                 self.aliases[id(module)] = listed[id(module)].name, path.name
-            self._enter(module, listed.get(id(module), path), _Holder(root=module))
+            self._add_module(module, listed.get(id(module), path), _Holder(root=module))
         for path, tensor in tensors:
-            self._sight(tensor, path, _Holder())
+            self._add_tensor(tensor, path, _Holder())
 
     def alias_of(self, sighting: Sighting) -> str | None:
-        """Give the tensor's name through a variable, where a container has named it."""
+        """Return the tensor's name through a variable, where a container has named it."""
         listed, short = self.aliases.get(id(sighting.root), ("", ""))
-        return short + sighting.paths[0].name.removeprefix(listed) if listed else None
+        return short + sighting.name.removeprefix(listed) if listed else None
 
-    def _spread(self, roots: list[Found], routes: Routes) -> tuple[list[Found], list[Found], list[Found]]:
-        """Go breadth first through containers and plain objects, and give the modules, tensors and optimizers met."""
+    def _walk(self, roots: list[Found], routes: Routes) -> tuple[list[Found], list[Found], list[Found]]:
+        """Go breadth first through containers and plain objects, and return the modules, tensors and optimizers met."""
         modules, tensors, optimizers = [], [], []
         queue = deque((path, value, 0) for path, value in roots)
         budget = len(self._seen) + _MOST_OBJECTS
@@ -207,7 +226,8 @@ class Survey:
             path, value, depth = queue.popleft()
             is_private = path.scope == _BY_CLASS
             if _is(value, Tensor):
-                tensors += [] if is_private else [(path, value)]
+                if not is_private:
+                    tensors.append((path, value))
             elif _is(value, nn.Module):
                 modules.append((_by_class(value) if is_private else path, value))
             elif _is(value, torch.optim.Optimizer):
@@ -218,67 +238,72 @@ class Survey:
             elif not _is(value, _ATOMS) and depth < _DEEPEST and len(self._seen) < budget:
                 self._seen[id(value)] = value
                 routes.add(id(value), path)
-                if type(value).__module__.partition(".")[0] != "gradwatch":
-                    try:
-                        children = self._open(value, path)
-                    except RuntimeError:  # another thread resized it
-                        continue
-                    is_foreign = _is_from_a_library(type(value).__module__)
-                    for is_attribute, key, child in children:
-                        if not _is(child, _ATOMS):
-                            is_private = is_foreign and is_attribute and key.startswith("_")
-                            queue.append(
-                                (Path(_BY_CLASS, ()) if is_private else path.to(is_attribute, key), child, depth + 1)
-                            )
+                queue.extend((child_path, child, depth + 1) for child_path, child in self._next_steps(value, path))
         return modules, tensors, optimizers
 
-    def _open(self, value: Any, path: Path) -> list[tuple[bool, Any, Any]]:
+    def _next_steps(self, value: Any, path: Path) -> Iterator[Found]:
+        """Yield the members of a container or a plain object that may lead further. Our own objects have none."""
+        if type(value).__module__.partition(".")[0] == "gradwatch":
+            return
+        try:
+            children = self._members_of(value, path)
+        except RuntimeError:  # another thread resized it
+            return
+        is_foreign = _is_from_a_library(type(value).__module__)
+        for is_attribute, key, child in children:
+            if not _is(child, _ATOMS):
+                is_private = is_foreign and is_attribute and key.startswith("_")
+                yield Path(_BY_CLASS, ()) if is_private else path.to(is_attribute, key), child
+
+    def _members_of(self, value: Any, path: Path) -> list[tuple[bool, Any, Any]]:
         if _is(value, deque) and value.maxlen is not None:
             self.bounded.add(path.name)
         return _children(value)
 
-    def _enter(self, module: nn.Module, path: Path, holder: _Holder) -> None:
+    def _add_module(self, module: nn.Module, path: Path, holder: _Holder) -> None:
         """Name a module, and all its tensors and submodules, unless it has been named already."""
         if id(module) in self._seen:
             return
         self._seen[id(module)] = module
         self.modules.setdefault(id(holder.root), []).append(module)
         self.module_names[id(module)] = module, path.name
-        if type(module) not in self._kinds:
-            self._kinds.add(type(module))
+        if type(module) not in self._module_classes:
+            self._module_classes.add(type(module))
             code = getattr(vars(type(module)).get("__init__"), "__code__", None)
             if code and author(code.co_filename) is Author.USER:
                 self.files[code.co_filename] = None
-        own = [item for item in list(vars(module).items()) if item[0] not in _MODULE_STATE]
-        holder = _Holder(module, *holder[1:-1], _false_flag(module, own, path) or holder.flag)
+        own = [(name, value) for name, value in list(vars(module).items()) if name not in _MODULE_STATE]
+        holder = holder._replace(module=module, flag=_false_flag(module, own, path) or holder.flag)
         parameters, children, buffers = private.members(module)
         for name, tensor in (*parameters.items(), *buffers.items()):
             if _is(tensor, Tensor):
-                self._sight(tensor, path.to(True, name), holder, is_registered=name in parameters)
+                self._add_tensor(tensor, path.attribute(name), holder, is_registered=name in parameters)
         inner = holder._replace(is_alternative=True) if isinstance(module, nn.ModuleDict) else holder
         for name, child in list(children.items()):
             if _is(child, nn.Module):
-                self._enter(child, path if name == private.COMPILED_CHILD else path.to(True, name), inner)
+                self._add_module(child, path if name == private.COMPILED_CHILD else path.attribute(name), inner)
         for name, value in own:
             if not _is(value, _ATOMS):
-                self._enter_attribute(value, path.to(True, name), holder, depth=0)
+                self._add_attribute(value, path.attribute(name), holder, depth=0)
 
-    def _enter_attribute(self, value: Any, path: Path, holder: _Holder, depth: int) -> None:
+    def _add_attribute(self, value: Any, path: Path, holder: _Holder, depth: int) -> None:
         if _is(value, Tensor):
-            self._sight(value, path, holder)
+            self._add_tensor(value, path, holder)
         elif _is(value, nn.Module):
-            self._enter(value, path, holder)
+            self._add_module(value, path, holder)
         elif _is(value, torch.optim.Optimizer):
             self.optimizers.setdefault(id(value), (value, path.name))
-        elif _is(value, (list, tuple, dict, deque)) and depth < 2:
+        elif _is(value, (list, tuple, dict, deque)) and depth < _DEEPEST_IN_MODULE:
             holder = holder._replace(container=holder.container or path.name)
-            for is_attribute, key, child in self._open(value, path):
-                self._enter_attribute(child, path.to(is_attribute, key), holder, depth + 1)
+            for is_attribute, key, child in self._members_of(value, path):
+                self._add_attribute(child, path.to(is_attribute, key), holder, depth + 1)
 
-    def _sight(self, tensor: Tensor, path: Path, holder: _Holder, is_registered: bool = False) -> None:
-        """Note a path to a tensor. A path to a registered parameter takes the place of any other."""
+    def _add_tensor(self, tensor: Tensor, path: Path, holder: _Holder, is_registered: bool = False) -> None:
+        """Note a path to a tensor. A path to a registered parameter, with no plain list or dict on the way, replaces
+        all paths of other kinds."""
         known = self.tensors.get(id(tensor))
-        if known is None or (is_registered and (not known.is_registered or known.container) and not holder.container):
+        is_parameter_path = is_registered and not holder.container
+        if known is None or (is_parameter_path and (not known.is_registered or known.container)):
             flag = _false_flag(tensor, vars(tensor).items(), path) or holder.flag
             self.tensors[id(tensor)] = Sighting(
                 tensor,
@@ -290,12 +315,12 @@ class Survey:
                 holder.container,
                 flag,
             )
-        elif len(known.paths) < 4:
+        elif len(known.paths) < _MOST_PATHS:
             known.paths.append(path)
 
 
 def _roots(frames: Sequence[types.FrameType]) -> list[Found]:
-    """Give the variables of these frames, and the globals of those that are the user's."""
+    """Return the variables of these frames, and the globals of those that are the user's."""
     scopes: dict[int, Mapping[str, Any]] = {}
     for frame in reversed(frames):
         if author(frame.f_code.co_filename) is Author.USER:
@@ -303,9 +328,9 @@ def _roots(frames: Sequence[types.FrameType]) -> list[Found]:
         if frame.f_code.co_name != "<module>":
             scopes[id(frame.f_code)] = variables(frame)
     return [
-        (Path(scope, ((True, name),)), value)
-        for scope, found in scopes.items()
-        for name, value in found.items()
+        (Path.of_variable(scope, name), value)
+        for scope, namespace in scopes.items()
+        for name, value in namespace.items()
         # IPython keeps each cell's result under `_`, `_3` and `Out`.
         if not name.startswith(("__", "@", ".")) and name.strip("_0123456789") not in ("", "Out", "oh")
     ]
@@ -317,11 +342,14 @@ def survey(
     wanted: Sequence[Tensor] = (),
     called: Iterable[nn.Module] = (),
 ) -> Survey:
-    """Search the given names and the user's frames. While a wanted tensor is missing, go on to libraries' frames, and
-    to the modules that were `called`, which go by their class."""
+    """Search the objects that the user has `given` names in `watch(...)`, and then the user's frames.
+
+    While a `wanted` tensor is missing, go on to the frames of libraries, and then to the modules that were seen being
+    `called`, which are named by their class.
+    """
     result = Survey()
     for name, value in given.items():
-        result.search([(Path(0, ((True, name),)), value)])
+        result.search([(Path.of_variable(_NAMED_BY_USER, name), value)])
     for who in (Author.USER, Author.LIBRARY):
         result.search(_roots([frame for frame in frames if author(frame.f_code.co_filename) is who]))
         if all(id(tensor) in result.tensors for tensor in wanted):
@@ -331,19 +359,20 @@ def survey(
 
 
 def look_up(path: Path, frames: Sequence[types.FrameType]) -> Tensor | None:
-    """Give the tensor that the path leads to now."""
+    """Return the tensor that the path leads to now, or `None` if it leads to none or its scope is not among these
+    frames."""
     value: Any = None
     for frame in frames:
         if id(frame.f_code) == path.scope:
-            value = variables(frame).get(path.keys[0][1])
+            value = variables(frame).get(path.variable)
             break
         if id(frame.f_globals) == path.scope:
-            value = frame.f_globals.get(path.keys[0][1])
+            value = frame.f_globals.get(path.variable)
             break
-    for step in path.keys[1:]:
+    for is_attribute, key in path.keys[1:]:
         if _is(value, nn.Module):
             tables = (*private.members(value), vars(value))
-            value = next((table[step[1]] for table in tables if step[1] in table), None)
+            value = next((table[key] for table in tables if key in table), None)
         else:
-            value = next((child for *key, child in _children(value) if tuple(key) == step), None)
+            value = next((child for *step, child in _children(value) if step == [is_attribute, key]), None)
     return value if _is(value, Tensor) else None

@@ -1,5 +1,6 @@
-"""This module computes gradients for `why` and `terms` so that no `.grad` changes, the graph stays usable, and no watch
-hears of it. The program's own hooks on tensors and nodes do run, as in any `autograd.grad`."""
+"""This module computes gradients for `gradwatch.why` and `gradwatch.terms` so that no `.grad` changes, the graph stays
+usable, and no running watch counts them as the program's. The program's own hooks on tensors and nodes do run, as in
+any `autograd.grad`."""
 
 from __future__ import annotations
 
@@ -35,16 +36,18 @@ def on_the_side(graph: Graph) -> Iterator[None]:
 
 
 def gradients(loss: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """Return the gradient of the sum of `loss` for each tensor, or `None` where it gets none. Call it inside
+    `on_the_side`."""
     return torch.autograd.grad(loss, tensors, torch.ones_like(loss), retain_graph=True, allow_unused=True)
 
 
 def has_hidden_leaves(graph: Graph) -> bool:
-    """Tell whether the graph has a reentrant checkpoint, whose weights join it only during `backward()`."""
+    """Return whether the graph has a reentrant checkpoint, whose weights join it only during `backward()`."""
     return any(kind.__name__ == private.REENTRANT_NODE for kind in graph.kinds)
 
 
 def _retains_grad(tensor: Tensor) -> bool:
-    """Give `tensor.retains_grad`. Under torch 2.6 a Python object can outlive its tensor, and then raises."""
+    """Return `tensor.retains_grad`. Under torch 2.6 a Python object can outlive its tensor, and then raises."""
     try:
         return tensor.retains_grad
     except RuntimeError:

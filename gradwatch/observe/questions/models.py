@@ -1,5 +1,6 @@
-"""This module reads a whole model for two public functions. `gradwatch.expect` needs exact hashes of its tensors, and
-`gradwatch.terms` its gradients under each term of a loss."""
+"""This module reads a whole model for two public functions. `gradwatch.expect` checks which tensors a block of code
+changes, and needs `members`, `hashes` and `nonfinite_counts`. `gradwatch.terms` compares the gradients of a loss's
+terms, and needs `compare_terms`."""
 
 from __future__ import annotations
 
@@ -21,9 +22,13 @@ from gradwatch.observe.questions.gradients import gradients, on_the_side
 
 Grads = Mapping[int, Tensor]
 """Gradients are kept by the `id` of their parameter."""
+_SMALLEST_SAFE_NORM = 1e-18
+"""Below this, the squares of the elements may have underflowed in float32."""
 
 
 class Member(NamedTuple):
+    """This describes one parameter or buffer. Tied names share an `id`."""
+
     id: int
     is_buffer: bool
     requires_grad: bool
@@ -36,7 +41,7 @@ def _checked(model: object) -> nn.Module:
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Give the parameters and buffers by name. A tied tensor is there under each of its names."""
+    """Return the parameters and buffers by name. A tied tensor is there under each of its names."""
     return dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
 
 
@@ -76,7 +81,12 @@ def _hash(name: str, tensor: Tensor) -> bytes:
 def compare_terms(
     terms: Mapping[str, object], model: object, depth: int
 ) -> tuple[dict[str, dict[str, float]], dict[str, float], dict[str, dict[str, float | None]]]:
-    """Give each term's norm in each submodule and in the whole model, and the cosine of each pair of terms."""
+    """Return the norm of each term's gradient in each part of the model, its norm in the whole model, and the cosine
+    between each pair of terms.
+
+    A part is the first `depth` components of a parameter's name. A term without a gradient has norms of 0. A cosine is
+    `None` if either norm is 0 or not finite.
+    """
     parts: dict[str, set[int]] = {}
     for name, parameter in _checked(model).named_parameters(remove_duplicate=False):
         parts.setdefault(".".join(name.split(".")[:depth]), set()).add(id(parameter))
@@ -87,15 +97,15 @@ def compare_terms(
     parameters = [parameter for parameter in _checked(model).parameters() if parameter.requires_grad]
     with on_the_side(Graph(term for term in terms.values() if isinstance(term, Tensor))):
         grads = {name: _gradients(name, term, parameters) for name, term in terms.items()}
-    sizes = {name: dict(zip(own, _norms(list(own.values())))) for name, own in grads.items()}
-    totals = {name: math.hypot(*own.values()) for name, own in sizes.items()}
+    norms = {name: dict(zip(by_id, _norms(list(by_id.values())))) for name, by_id in grads.items()}
+    totals = {name: math.hypot(*by_id.values()) for name, by_id in norms.items()}
     cosines: dict[str, dict[str, float | None]] = {name: {} for name in terms}
     for a, b in itertools.combinations_with_replacement(terms, 2):
         is_defined = 0 < totals[a] * totals[b] < math.inf
         cosines[a][b] = cosines[b][a] = _cosine(grads[a], grads[b], totals[a], totals[b]) if is_defined else None
     by_part = {
-        name: {part: math.hypot(*(own.get(key, 0.0) for key in keys)) for part, keys in parts.items()}
-        for name, own in sizes.items()
+        name: {part: math.hypot(*(by_id.get(key, 0.0) for key in keys)) for part, keys in parts.items()}
+        for name, by_id in norms.items()
     }
     return by_part, totals, cosines
 
@@ -112,19 +122,23 @@ def _gradients(name: str, term: object, parameters: Sequence[Tensor]) -> Grads:
 
 
 def _real(grad: Tensor) -> Tensor:
-    """Give the gradient as a dense real tensor of at least single precision."""
+    """Return the gradient as a dense real tensor of at least single precision."""
     dense = grad.to_dense()
     real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
     return real.to(torch.promote_types(real.dtype, torch.float32))
 
 
 def _norms(tensors: list[Tensor]) -> list[float]:
-    """Give each tensor's norm, also where its squares leave the range of their type."""
-    found = [norm or 0.0 for norm in reading.norms(tensors).value()]
-    for index, norm in enumerate(found):
-        if not 1e-18 < norm < math.inf and 0 < (peak := reading.peak(tensors[index]) or 0.0) < math.inf:
-            found[index] = peak * reading.norms([tensors[index] / peak]).value()[0]
-    return found
+    """Return each tensor's norm. If its squares overflow or underflow, it is first divided by its largest element."""
+    norms = [norm or 0.0 for norm in reading.norms(tensors).value()]
+    for index, tensor in enumerate(tensors):
+        if _SMALLEST_SAFE_NORM < norms[index] < math.inf:
+            continue
+        peak = reading.peak(tensor) or 0.0
+        if 0 < peak < math.inf:
+            [scaled_norm] = reading.norms([tensor / peak]).value()
+            norms[index] = peak * scaled_norm
+    return norms
 
 
 def _cosine(ours: Grads, theirs: Grads, our_norm: float, their_norm: float) -> float:

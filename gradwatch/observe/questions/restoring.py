@@ -18,6 +18,7 @@ from gradwatch.observe.random_state import same_random_state
 def restoring_state() -> Iterator[None]:
     """Put back the random state of Python, NumPy and torch, and the buffers of every module that is called."""
     saved: dict[int, tuple[nn.Module, dict[str, tuple[Tensor | None, Tensor | None]]]] = {}
+    # By `id`, that has each module with its buffers: under each name the tensor itself, and a copy of its values.
 
     def save(called: nn.Module, _: object) -> None:
         with private.without_torch_function():
@@ -35,10 +36,11 @@ def restoring_state() -> Iterator[None]:
             for name, (buffer, copy) in copies.items():
                 private.own_buffers(module)[name] = buffer
                 if buffer is not None and copy is not None and buffer.shape == copy.shape:
-                    private.DATA.__get__(buffer).copy_(copy)
+                    private.DATA.__get__(buffer).copy_(copy)  # through `.data`, so that its version stays
 
 
 def _copy(buffer: Tensor | None) -> Tensor | None:
-    """Copy a buffer, or give `None` for an expanded tensor, which neither the program nor we can write to."""
+    """Copy a buffer. Return `None` for one whose values cannot be written back: `None` itself, or a sparse or expanded
+    tensor."""
     is_writable = buffer is not None and buffer.layout is torch.strided and 0 not in buffer.stride()
     return buffer.detach().clone() if buffer is not None and is_writable else None

@@ -1,8 +1,9 @@
 """This module takes the measurements for `gradwatch.why`, which says why a tensor gets no gradient from a loss.
 
-Simple cases give a `Cause` at once. A gradient of zeros gives an `Unexplained`, which the caller hands to the same
-analyses that the rules use. So does a tensor outside the graph, if the loss was given as a function and so could be
-traced. `%gradwatch why` has no loss, and uses `by_its_grad`.
+`run/reasons.py` calls `cause_of`. Simple cases give a `Cause` at once. Two others give an `Unexplained`, which the
+caller hands to the same analyses that the rules use: a gradient of zeros, and a tensor outside the graph of a loss that
+was given as a function, whose operations could therefore be recorded. The notebook's `%gradwatch why` has no loss, and
+uses `by_its_grad`.
 """
 
 from __future__ import annotations
@@ -40,18 +41,19 @@ class Unexplained(NamedTuple):
     """This holds the measurements from which a cause has still to be worked out."""
 
     leaf: Leaf
-    """It stands for the tensor."""
+    """This is the placeholder by which the other fields refer to the tensor."""
     zeros: ZerosChecked | None = None
     """This is set where its gradient is all zeros."""
     operations: Sequence[Record] = ()
     loss: Value | None = None
     """This and `operations` are set where a traced loss's graph does not lead to it."""
     has_hidden_leaves: bool = False
+    """This is true if the graph has a reentrant checkpoint, inside which the tensor may still get a gradient."""
 
 
 def name_of(tensor: object, frame: FrameType) -> str:
     sighting = search.survey(stack(frame), {}, [_checked(tensor)]).tensors.get(id(tensor))
-    return sighting.paths[0].name if sighting else "<tensor>"
+    return sighting.name if sighting else "<tensor>"
 
 
 def _checked(tensor: object) -> Tensor:
@@ -60,33 +62,36 @@ def _checked(tensor: object) -> Tensor:
     return tensor
 
 
-def _by_itself(tensor: Tensor) -> Cause | None:
-    """Give the cause if no loss could give the tensor a `.grad`: it is frozen, or is no leaf."""
+def _cause_without_loss(tensor: Tensor) -> Cause | None:
+    """Return the cause if no loss could give the tensor a `.grad`: it is frozen, or is no leaf and does not retain its
+    gradient."""
     if not tensor.requires_grad:
         return Cause("frozen")
     node = node_of(tensor)
     return None if node is None or tensor.retains_grad else Cause("non-leaf", Shapes().origin(node))
 
 
-def by_its_grad(given: object) -> Cause:
-    """Give the cause as far as the tensor and its `.grad` tell it, without a loss."""
-    tensor = _checked(given)
-    if cause := _by_itself(tensor):
+def by_its_grad(target: object) -> Cause:
+    """Return the cause as far as the tensor and its `.grad` show it, without a loss."""
+    tensor = _checked(target)
+    if cause := _cause_without_loss(tensor):
         return cause
     grad = private.get_grad(tensor)
     return Cause("unused") if grad is None else Cause(_reason(grad))
 
 
 def _reason(grad: Tensor) -> Reason:
-    return "nonfinite" if reading.is_nonfinite(grad) else "zero" if reading.is_zero(grad) else "reached"
+    if reading.is_nonfinite(grad):
+        return "nonfinite"
+    return "zero" if reading.is_zero(grad) else "reached"
 
 
-def cause_of(given: object, loss: object, frame: FrameType) -> Cause | Unexplained:
+def cause_of(target: object, loss: object, frame: FrameType) -> Cause | Unexplained:
     """Find out what the tensor gets from `loss`. A function in place of the loss is run once, under a forward trace."""
-    tensor = _checked(given)
+    tensor = _checked(target)
     if not isinstance(loss, Tensor) and not callable(loss):
         raise UsageError(f"`loss` is a tensor, or a function of no arguments that gives one, not {type(loss).__name__}")
-    if cause := _by_itself(tensor):
+    if cause := _cause_without_loss(tensor):
         return cause
     if isinstance(loss, Tensor):
         return _cause(tensor, loss, None)
@@ -104,7 +109,9 @@ def _cause(tensor: Tensor, loss: object, trace: Recorder | None) -> Cause | Unex
         if has_hidden_leaves(graph):
             raise UsageError("a reentrant checkpoint hides part of this graph: give `loss` as a function")
         return Cause("unused" if loss.requires_grad else "cut")
-    return Unexplained(_ASKED, None, trace.records, trace.tensors.describe(loss), has_hidden_leaves(graph))
+    return Unexplained(
+        _ASKED, operations=trace.records, loss=trace.tensors.describe(loss), has_hidden_leaves=has_hidden_leaves(graph)
+    )
 
 
 def _leaf_for(tensor: Tensor) -> Callable[[Tensor], Leaf | None]:
@@ -112,10 +119,10 @@ def _leaf_for(tensor: Tensor) -> Callable[[Tensor], Leaf | None]:
 
 
 def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) -> tuple[object, Recorder]:
-    """Call the function that makes the loss, and give its result and the record of its operations."""
+    """Call the function that makes the loss, and return its result and the record of its operations."""
     failures: list[Exception] = []
     recorder = Recorder(_leaf_for(tensor), lambda node: None)
-    recorder.serve([Purpose.CUTS])
+    recorder.serve([Purpose.CUTS])  # record what is needed to find where a graph was cut
     trace = RecordingMode(recorder, failures.append, needs_tracer=False)  # this loss trains nothing
     lines = tracer()
     was_on = lines.is_listening
@@ -139,7 +146,8 @@ def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) ->
 def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause | Unexplained:
     """Compute the gradient of a tensor that the graph leads to, and explain it if it is missing, NaN or zero.
 
-    If the graph has been freed, the answer comes from `.grad`, and is "reached" where that is `None`.
+    If the graph has been freed or has a reentrant checkpoint, the answer comes from `.grad`, and is "reached" where
+    that is `None`.
     """
     try:
         with on_the_side(graph), closing(ZeroCheck(graph, _leaf_for(tensor))) as zeros:
@@ -148,10 +156,12 @@ def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause | Unexplained
     except RuntimeError as error:
         if FREED not in str(error) and not has_hidden_leaves(graph):  # a reentrant checkpoint refuses `autograd.grad`
             raise UsageError(f"no gradient can be computed from this loss. PyTorch says: {error}") from error
-        return Cause("reached" if (reason := by_its_grad(tensor).reason) == "unused" else reason)
-    if grad is None:
-        found = withheld(graph, {id(leaf) for leaf, other in zip(graph.leaves, others) if other is None}, Shapes())
-        return Cause("cut", next((origin for leaves, origin in found if id(tensor) in map(id, leaves)), None))
+        reason = by_its_grad(tensor).reason
+        return Cause("reached" if reason == "unused" else reason)
+    if grad is None:  # some node on the way, such as a custom Function's, has returned `None` for it
+        without_grad = {id(leaf) for leaf, other in zip(graph.leaves, others) if other is None}
+        cuts = withheld(graph, without_grad, Shapes())
+        return Cause("cut", next((origin for leaves, origin in cuts if id(tensor) in map(id, leaves)), None))
     if reading.is_nonfinite(grad):
         return Cause("nonfinite", _nonfinite_origin(tensor, loss, graph))
     if not reading.is_zero(grad):
@@ -161,10 +171,12 @@ def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause | Unexplained
 
 
 def _nonfinite_origin(tensor: Tensor, loss: Tensor, graph: Graph) -> Origin | None:
+    """Return the operation that first made a NaN or an infinity: in the forward pass if the loss has one, and otherwise
+    in the backward pass, which is run again for that."""
     if graph.roots and reading.is_nonfinite(loss):
         culprit = nonfinite.in_forward(graph)
     else:
-        check = nonfinite.BackwardCheck(graph, nonfinite.risky_nodes(graph, True))
+        check = nonfinite.BackwardCheck(graph, nonfinite.risky_nodes(graph, is_sampled=True))
         try:
             with on_the_side(graph):
                 gradients(loss, [tensor])
@@ -177,5 +189,5 @@ def _nonfinite_origin(tensor: Tensor, loss: Tensor, graph: Graph) -> Origin | No
 
 
 def is_retaining(tensor: object) -> bool:
-    """Tell whether this is a result on which `retain_grad()` was called. No watch follows those."""
+    """Return whether this is a result on which `retain_grad()` was called. No watch follows those."""
     return _checked(tensor).retains_grad
