@@ -1,7 +1,7 @@
-"""This package holds the rules, each of which detects one kind of fault, and lists those that every watch runs.
+"""This package holds the rules, each of which detects one kind of fault, and lists those that always run.
 
-Each folder is a group of `docs/rules.md`, with a file for each rule and its helpers beside it. `engine/` says what a
-rule is, and `common/` holds what several share.
+Each folder is a group of `docs/rules.md`, with a file for each rule and its helpers beside it. The exceptions are
+`engine/`, which defines and runs rules, and `common/`, which holds what several share.
 """
 
 from gradwatch.rules.corrupt.misplaced_clip import MisplacedClip
@@ -92,5 +92,5 @@ CORE_RULES: tuple[type[Rule], ...] = (
 )
 """`run/catalog.py` adds to these the rules of `experiments/rules/`, which need the extra work of `gradwatch check`.
 
-Rules hear each event in this order, and the manual lists them in it.
+Rules receive each event in this order, and the manual lists them in it.
 """

@@ -1,7 +1,8 @@
-"""This module holds the wording for each *cut*: an operation, such as `detach()`, whose result has left the autograd
-graph.
+"""This module holds the wording for each *cut*: an operation, such as `detach()`, that leaves the autograd graph.
 
-`missing-grad`, `constant-term` and `gradwatch.why` use it to say what happened, and how to mend it.
+`missing-grad`, `constant-term` and `gradwatch.why` use it to say what happened, and how to mend it. A cut is known by
+the name of its function or attribute. "grad" is `torch.autograd.grad`, "backward" is that of a custom `Function`, and
+"sample" is that of a distribution.
 """
 
 from __future__ import annotations
@@ -33,7 +34,11 @@ def describe_cut(operation: str) -> str:
 
 
 def mend_cut(operation: str) -> str:
-    """Give the advice for a cut. A name such as `Parameter(…)` is a constructor, and any unknown one is discrete."""
+    """Return the advice for a cut.
+
+    A name such as `Parameter(…)` is a constructor. Any unknown name is taken for a discrete operation, such as
+    `argmax`.
+    """
     if operation.endswith("(…)"):
         return _REWRAP
     return _ADVICE.get(operation, "this result is discrete and has no slope: use a smooth stand-in, such as `softmax`")

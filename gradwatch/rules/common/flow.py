@@ -43,7 +43,7 @@ class Cut:
     leaves: LeafBits = 0
     """These are the leaves that it has cut off."""
     order: int = 0
-    """This is higher for a cut that last ran later."""
+    """This is higher for a cut whose latest run came later in the trace."""
     escape: Escape = Escape.NO
     nodes: set[NodeId] = field(default_factory=set)
     """These are the autograd nodes that it has cut off."""
@@ -51,16 +51,18 @@ class Cut:
     """This is the `backward()` that had already gone through the graph that it cut off, if one had."""
 
     def origin(self) -> Origin:
-        """Give the line to blame, which for `no_grad` is the one that turned tracking off."""
+        """Return the operation and line to blame. For `no_grad`, that is the line which turned grad mode off, if the
+        source shows it.
+        """
         if self.operation == "no_grad":
-            for place in (self.site.file_line, *self.site.callers):
-                if guard := source.tracking_turned_off(place):
+            for line in (self.site.file_line, *self.site.callers):
+                if guard := source.tracking_turned_off(line):
                     return Origin("no_grad", Site(*guard))
         return Origin(self.operation, self.site)
 
 
 class Sources(NamedTuple):
-    """This tells what a tensor was computed from."""
+    """This says what a tensor was computed from."""
 
     live: LeafBits = 0
     """Its graph leads to these leaves."""
@@ -76,11 +78,20 @@ _NOTHING = Sources()
 
 
 class Flow:
-    """This holds the state of a walk through a trace. Call `follow` with each operation in turn."""
+    """This holds the state of a walk through a trace. Call `follow` with each operation in turn.
+
+    A `Value` describes a tensor in the trace. Its `node` stands for its `grad_fn`, so it is set only if the tensor has
+    a graph. Its `alias_of` is another tensor with the same data.
+    """
 
     def __init__(self, leaves: Iterable[Leaf], counts_earlier_graphs: bool = False) -> None:
-        """With `counts_earlier_graphs`, a tensor from before the trace leads to the leaves of its graph."""
-        self.bits = {leaf: 1 << place for place, leaf in enumerate(dict.fromkeys(leaves))}
+        """Follow these leaves, and no others.
+
+        A tensor that was made before the trace began has no sources, unless `counts_earlier_graphs` is set: then it
+        leads to the leaves of its graph.
+        """
+        self.bits = {leaf: 1 << index for index, leaf in enumerate(dict.fromkeys(leaves))}
+        """This maps each followed leaf to its bit in a `LeafBits`."""
         self.used: LeafBits = 0
         """These leaves have gone into some tensor with a graph."""
         self.cuts: dict[tuple[Site, str], Cut] = {}
@@ -95,11 +106,11 @@ class Flow:
         return tuple(leaf for leaf, bit in self.bits.items() if bits & bit)
 
     def cuts_before(self, value: Value) -> frozenset[Cut]:
-        """Give the cuts that a tensor came from, even if it has been given a graph in place since."""
+        """Return the cuts that a tensor came from, even if it has been given a graph in place since."""
         return (self._sources.get(value.id) or self._sources.get(value.alias_of, _NOTHING)).cuts
 
     def sources_of(self, value: Value) -> Sources:
-        """Give the leaves and the cuts that a tensor comes from."""
+        """Return the leaves and the cuts that a tensor comes from."""
         if value.requires_grad and value.leaf in self.bits:
             return Sources(self.bits[value.leaf])
         if (sources := self._sources.get(value.id) or self._sources.get(value.alias_of)) is None:
@@ -113,7 +124,7 @@ class Flow:
         return sources
 
     def joint_sources(self, values: Iterable[Value]) -> Sources:
-        """Give the leaves and the cuts that any of these tensors comes from."""
+        """Return the leaves and the cuts that any of these tensors comes from."""
         live, cuts, smooth, _ = _NOTHING
         for sources in map(self.sources_of, values):
             live |= sources.live
@@ -122,11 +133,16 @@ class Flow:
         return Sources(live, cuts, smooth)
 
     def follow(self, operation: Operation) -> Cut | None:
-        """Take in the next operation. Where it turns a tracked tensor into a number or an array, give that cut."""
+        """Take in the next operation, and add any cut that it makes to `cuts`.
+
+        Return that cut only if the operation turns a tensor with a graph into a number or an array, and otherwise
+        `None`.
+        """
         name, inputs = operation.name, operation.inputs
-        if not operation.uses_values:
+        if not operation.uses_values:  # it only takes a shape, sets a flag, or the like
             return None
-        if name in ("data=", "copy_") and len(inputs) > 1 and inputs[1].node and not inputs[0].node:
+        is_copy = name in ("data=", "copy_") and len(inputs) > 1  # `target.data = x`, or `target.copy_(x)`
+        if is_copy and inputs[1].node and not inputs[0].node:
             # The values are copied into a tensor without a graph, and the trace does not follow them from there.
             self._cut("data", self.sources_of(inputs[1]).live, operation).escape = Escape.HERE
         sources = self.joint_sources(inputs)
@@ -144,12 +160,13 @@ class Flow:
             cut.escape = Escape.HERE
             return cut
         for cut in sources.cuts:
-            cut.escape = cut.escape or Escape.LATER
+            if cut.escape is Escape.NO:
+                cut.escape = Escape.LATER
         return None
 
     def _result(self, operation: Operation, output: Value, sources: Sources) -> Sources:
-        """Give the sources of an output from those of the inputs. It comes from a new cut if it has lost
-        their graph.
+        """Return the sources of an output from those of the inputs. If it has lost their graph, it comes from a new
+        cut.
         """
         live, cuts, smooth, _ = sources
         if output.node:
@@ -164,14 +181,16 @@ class Flow:
 
     def _cut(self, name: str, leaves: LeafBits, operation: Operation) -> Cut:
         """Note that this operation cuts these leaves off. All the runs of one operation on one line share a `Cut`."""
-        site, details = operation.site, operation.exit
+        site = operation.site
+        details = operation.exit  # what the trace noted about the graph that this operation leaves
         if name == "no_grad" and details and details.inside:
             # PyTorch turned grad mode off itself, in `sample()` or `checkpoint()`, so the cut is named after that.
             name, site = details.inside, details.caller or site
         if (cut := self.cuts.get((site, name))) is None:
             cut = self.cuts[site, name] = Cut(name, site)
         self._order += 1
-        cut.leaves, cut.order = cut.leaves | leaves, self._order
+        cut.order = self._order
+        cut.leaves |= leaves
         if details and details.nodes:
             cut.freed_at = details.freed_at
             if len(cut.nodes) < _MOST_NODES:

@@ -50,24 +50,25 @@ _PHASES = {
     "overflow": "overflows, since the weights or activations have grown huge",
     "weights": "is given weights that are already NaN or infinite",
 }
+"""For each phase, this completes a sentence that begins with the operation's name."""
 
 
 def made(cause: NonfiniteOrigin, step: int) -> TraceLine:
-    """Give the line of a finding that shows where the value was made."""
+    """Return the line of a finding that shows which operation made the value, and how."""
     origin = cause.origin
-    text = f"`{origin.operation}` {_PHASES[cause.phase]}" + (
-        " (the likeliest operation)" if not cause.is_certain else ""
-    )
+    text = f"`{origin.operation}` {_PHASES[cause.phase]}"
+    if not cause.is_certain:
+        text += " (the likeliest operation)"
     return TraceLine("made", text, origin.site, step, origin.is_inferred)
 
 
 def advice(cause: NonfiniteOrigin, otherwise: str) -> str:
-    """Give the advice for the cause's phase, or else that for its operation, or else `otherwise`."""
+    """Return the advice for the cause's phase, or else that for its operation, or else `otherwise`."""
     by_operation = next((text for kinds, text in _ADVICE if cause.origin.operation.startswith(kinds)), otherwise)
     return _ADVICE_BY_PHASE.get(cause.phase, by_operation)
 
 
 def values(cause: NonfiniteOrigin) -> list[Value]:
-    """Give the module and the input shapes of the operation, as far as they are known, for a finding to show."""
+    """Return the module and the input shapes of the operation, as far as they are known, for a finding to show."""
     shapes = ", ".join(str(list(shape)) for shape in cause.shapes)
     return [Value(name, text) for name, text in (("module", cause.module), ("input shapes", shapes)) if text]

@@ -1,9 +1,11 @@
 """This module hides the findings that are only symptoms of another, so that one mistake gives one finding.
 
 A forgotten `zero_grad()`, for example, also makes the loss diverge. `LINKS` says which rule can explain which others.
-At each review, `runner.py` puts each draft (a finding in the making) that is due through `unexplained`. A cause
-explains symptoms only within its own model, unless the model of either is not known. One that is only a note hides
-nothing, unless its row says so.
+`runner.py` puts each *draft*, a finding in the making, through `unexplained` before reporting it.
+
+A cause explains symptoms only on the tensors that it shares with them or within its own *model*, the tensors that are
+trained together. If the model of either is not known, they count as the same. A cause whose severity is only "note"
+hides nothing, unless its row says so.
 """
 
 from __future__ import annotations
@@ -19,16 +21,16 @@ from gradwatch.rules.engine.rule import Draft, Rule
 Reach = Literal["tensors", "finding", "model"]
 """This tells how much of a symptom a cause explains.
 
-- `tensors`: only the tensors that both name. The symptom is still reported for the others.
+- `tensors`: only the tensors that both concern. The symptom is still reported for the others.
 - `finding`: all of it that lies in the cause's model, if the two share a tensor or a line.
 - `model`: all of it that lies in the cause's model.
 """
 
 ANY_FAULT = "any fault"
-"""As a cause, this stands for every rule that changes what is learnt, other than those about outcomes and crashes."""
+"""As a cause, this stands for every rule outside the groups Outcome and Crashes, except `_HARMLESS_TO_LEARNING`."""
 NO_GRADIENT = "labels that give no gradient"
 LR_JUMP = "a collapse after the learning rate jumped"
-"""These two are values of `Draft.diagnosis`."""
+"""These two are values of `Draft.diagnosis`, with which a rule labels a special case among its findings."""
 
 
 class Link(NamedTuple):
@@ -79,21 +81,27 @@ _BY_NAMES = {(link.cause, symptom): link for link in LINKS for symptom in link.s
 
 
 def unexplained(rule: Rule, draft: Draft, others: Iterable[tuple[Rule, Draft]]) -> Draft | None:
-    """Give the draft without the tensors that other findings explain, or `None` if they explain all of it."""
+    """Return the draft without the tensors that other findings explain, or `None` if they explain all of it."""
     for other, cause in others:
         link = _link(other, cause, rule, draft)
-        if link is None or ((cause.severity or other.severity) == "note" and not link.holds_for_notes):
+        if link is None:
             continue
-        if (rest := _rest(rule.ledger, link.reach, cause, draft)) is not None:
-            if not rest:
-                return None
-            draft = dataclasses.replace(draft, leaves=dict.fromkeys(rest))
+        is_note = (cause.severity or other.severity) == "note"
+        if is_note and not link.holds_for_notes:
+            continue
+        rest = _unexplained_leaves(rule.ledger, link.reach, cause, draft)
+        if rest is None:
+            continue
+        if not rest:
+            return None
+        draft = dataclasses.replace(draft, leaves=dict.fromkeys(rest))
     return draft
 
 
 def _link(cause_rule: Rule, cause: Draft, symptom_rule: Rule, symptom: Draft) -> Link | None:
-    """Find the row by which one draft explains another. A row that names both, either way round, overrides
-    `ANY_FAULT`.
+    """Return the row by which one draft explains another, or `None` if there is none.
+
+    `ANY_FAULT` is the fallback. It does not apply if a row says that the supposed symptom explains the supposed cause.
     """
     if link := _named_link(cause_rule, cause, symptom_rule):
         return link
@@ -107,8 +115,11 @@ def _named_link(cause_rule: Rule, cause: Draft, symptom_rule: Rule) -> Link | No
     return _BY_NAMES.get((cause_rule.name, symptom_rule.name)) or _BY_NAMES.get((cause.diagnosis, symptom_rule.name))
 
 
-def _rest(ledger: LedgerView, reach: Reach, cause: Draft, symptom: Draft) -> list[Leaf] | None:
-    """Give the symptom's tensors that the cause does not account for, or `None` if the two are unrelated."""
+def _unexplained_leaves(ledger: LedgerView, reach: Reach, cause: Draft, symptom: Draft) -> list[Leaf] | None:
+    """Return the symptom's tensors that the cause does not account for.
+
+    An empty list means that it explains the whole symptom, and `None` that the two are unrelated.
+    """
     covered = cause.related.union(cause.leaves)
     shares_a_tensor = not (covered.isdisjoint(symptom.leaves) and covered.isdisjoint(symptom.related))
     if reach == "tensors":
@@ -121,9 +132,10 @@ def _rest(ledger: LedgerView, reach: Reach, cause: Draft, symptom: Draft) -> lis
     if model.isdisjoint(symptom_model):
         return None
     model |= ledger.trained_with(model)
+    # What remains is the tensors that are trained as part of some other model.
     return [leaf for leaf in symptom.leaves if leaf not in model and ledger.model_id([leaf])]
 
 
 def _model(ledger: LedgerView, draft: Draft) -> set[Leaf]:
-    """Give the leaves of the model that a draft is about, from its tensors or else from its `backward()` lines."""
+    """Return the leaves of the model that a draft is about, from its tensors or else from its `backward()` lines."""
     return ledger.model_of({*draft.leaves, *draft.related}, [line.site for line in draft.lines if line.site])

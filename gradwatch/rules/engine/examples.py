@@ -1,13 +1,13 @@
 """This module holds the training program that the rules' examples share, and applies each rule's changes to it.
 
-`Rule` calls `changed` to build the two programs that `gradwatch explain` prints and the tests run. A change is written
-like a diff, with a mark and a space before each line of code:
+`Rule` calls `changed` to build a correct program and a faulty one, which `gradwatch explain` prints and the tests run.
+A change is written like a diff, with a mark and a space before each line of code:
 
     - a line to remove
-    + a line to add, after the last line that was named
+    + a line to add, after the last line that was quoted
       a line to leave as it is, which only says where the next `+` goes
 
-Lines are named in the program's order and with its indentation. A name that ends in `…` gives only the line's start.
+Lines are quoted in the program's order and with its indentation. A quotation that ends in `…` gives only the start.
 """
 
 import textwrap
@@ -27,7 +27,7 @@ for step in range(5):
 
 
 def changed(program: str, change: str) -> str:
-    """Give the program with a change applied. Raise `ValueError` if the change names a line that is not there."""
+    """Return the program with a change applied. Raise `ValueError` if the change quotes a line that is not there."""
     done: list[str] = []
     remaining = program.splitlines()
     for line in textwrap.dedent(change).strip("\n").splitlines():
@@ -35,9 +35,9 @@ def changed(program: str, change: str) -> str:
         if mark == "+":
             done.append(code)
             continue
-        at = _index_of(code, remaining)
-        done += remaining[:at] if mark == "-" else remaining[: at + 1]
-        remaining = remaining[at + 1 :]
+        index = _index_of(code, remaining)
+        done += remaining[:index] if mark == "-" else remaining[: index + 1]
+        remaining = remaining[index + 1 :]
     return "\n".join(done + remaining)
 
 

@@ -1,10 +1,13 @@
 """This module defines `Rule`, the base class of every check, and `Draft`, a finding that a rule is still building.
 
-A rule marks methods with `@on(...)` to hear events from `model/` and facts from `ledger/facts.py`, and reads the ledger
-through `self.ledger`. It reports in one of two ways: `count_fault` counts a fault each time that it happens, and
-`verdicts` works out at each review what has never happened. `runner.py` calls the rules and collects their drafts, and
-`run/compose.py` turns those into findings. `docs/contributing.md` shows how to add a rule, and `ledger/__init__.py`
-defines words such as *leaf*, *pass* and *site*.
+A rule marks methods with `@on(...)` to receive *events*, which the observer sends from its hooks in PyTorch, and
+*facts*, which the ledger derives from them. The *ledger* is the history of each tensor's backward passes, clears and
+updates. A rule reports in two ways: it calls `count_fault` each time that a fault happens, or it overrides `verdicts`
+to work findings out from the state of the run, as for a step that never ran.
+
+`runner.py` calls the rules, and collects their drafts at each *review*: now and then, and at the end. `run/compose.py`
+turns those into findings. A *leaf* is a tensor that gets a `.grad`, a *site* is a line of the user's program, and a
+*sampled step* is one of the few at which values are read. `docs/contributing.md` shows how to add a rule.
 """
 
 from __future__ import annotations
@@ -26,7 +29,7 @@ from gradwatch.rules.engine.examples import SHARED_PROGRAM, changed
 from gradwatch.rules.engine.streaks import Streak
 
 PROVISIONAL_AFTER = 200
-"""A finding that something never happens is shown, as provisional, after this many steps."""
+"""This is the usual `Draft.min_count_to_report_live` of a finding that later steps could still disprove."""
 TENSOR_NAMES = "\0"
 """Write this in a draft's text where the names of its tensors go. They are filled in last, when all are known."""
 _MOST_DRAFTS = 50
@@ -34,6 +37,9 @@ _MOST_DRAFTS = 50
 _MOST_ONSETS = 4
 """Under one key, models whose fault begins at up to this many further steps get drafts of their own."""
 _MOST_LEAVES = 20_000
+"""A draft that names this many leaves gets no more."""
+_PRUNE_EVERY = 64
+"""A draft is rid of its freed leaves each time that its count has grown by this much."""
 _PROSE = ("summary", "why", "limits", "evidence")
 
 _M = TypeVar("_M", bound=Callable[..., None])
@@ -48,7 +54,7 @@ class TraceLine(NamedTuple):
     site: Site | None
     step: int | None = None
     is_inferred: bool = False
-    """This tells whether the line is a guess, which the report then says."""
+    """This is true if the line is a guess, which the report then says."""
 
 
 @dataclass(eq=False)
@@ -67,8 +73,8 @@ class Draft:
     names: tuple[str, ...] = ()
     """These are the names of tensors that are not tracked leaves."""
     related: set[Leaf] = field(default_factory=set)
-    """These further leaves suffer from it too. They are not named, but tie the finding to its model and its
-    symptoms.
+    """These further leaves are affected too. The finding does not name them, but `causes.py` uses them to tell which
+    model it is about and which other findings it explains.
     """
     count: int = 0
     """This counts how often the fault has happened."""
@@ -85,30 +91,31 @@ class Draft:
     min_count_to_report_live: int = 1
     """While the run goes on, it is shown once `count` has reached this. Above 2, it is marked as provisional."""
     last_ok_step: int | None = None
-    """Where only sampled steps could see the fault, this is the last step known to be fine, or 0 if there is none. The
+    """Where only sampled steps could see the fault, this is the last step known to be ok, or 0 if there is none. The
     report then says that the fault may have begun before `first_step`. It is `None` where `first_step` is exact.
     """
     diagnosis: str = ""
-    """This is a second name for it in `causes.py`, where it has symptoms that the rule's other findings lack."""
+    """`causes.py` can match on this as well as on the rule's name, where only some of a rule's findings explain others.
+    """
     is_one_for_its_line: bool = False
     """Of a rule's drafts with this flag on one line, only one is reported, as for a sweep in which many trials fail."""
     streak: Streak = field(default_factory=Streak)
     """`Rule.count_fault` uses this to count each step only once."""
     measure_at: int = 0
-    """`common/contamination.py` next measures its harm once `count` has reached this."""
+    """`common/contamination.py` next measures how far the gradient is off once `count` has reached this."""
 
 
 class Outbox(Protocol):
     """This is all that a rule can do besides reading the ledger and making drafts."""
 
     should_publish: bool
-    """Set it to have the drafts reviewed at once."""
+    """Set this to have the drafts reviewed, and new findings printed, without waiting for the next periodic review."""
 
     def request(self, request: Request) -> None:
         """Ask the observer for a measurement."""
 
     def dispatch(self, event: Event) -> None:
-        """Tell the ledger and the other rules what an analysis has found."""
+        """Send an event that a rule has derived, as from a trace, to all the rules and to the ledger."""
 
     def keep_history(self, leaves: Iterable[Leaf]) -> None:
         """Keep the entries around this moment on the leaves' timelines, which a long run would otherwise drop."""
@@ -132,7 +139,7 @@ def on(*kinds: type, skip_routine: bool = False, unless_nonempty: tuple[str, ...
 class Rule:
     """A rule detects one kind of fault, and carries the text that `gradwatch explain` prints about it.
 
-    One instance serves a whole watch. A subclass without a `name` is only a base for other rules.
+    One instance serves the whole run. A subclass without a `name` is only a base for other rules.
     """
 
     name: ClassVar[str]
@@ -140,6 +147,7 @@ class Rule:
     severity: ClassVar[Severity]
     summary: ClassVar[str]
     why: ClassVar[str]
+    """`summary` says what is wrong, and `why` how that comes about."""
     limits: ClassVar[str]
     """This tells a user in a few sentences what the rule misses, and where it may be wrong."""
     evidence: ClassVar[str]
@@ -148,12 +156,13 @@ class Rule:
     program: ClassVar[str] = SHARED_PROGRAM
     """The examples start from this. A rule has its own only if its fault needs a program of another shape."""
     right_example_diff: ClassVar[str] = ""
-    """This change to `program` gives a correct program in which the fault can happen. `examples.py` has the format."""
+    """This diff turns `program` into a correct program in which the fault could happen. `examples.py` has the format.
+    """
     wrong_example_diff: ClassVar[str]
-    """This further change makes the fault."""
+    """This diff puts the fault into that correct program."""
     right: ClassVar[str]
     wrong: ClassVar[str]
-    """These two are worked out: they are the whole program before the mistake, and after it."""
+    """`__init_subclass__` sets these two to the whole text of the correct example and of the faulty one."""
 
     def __init_subclass__(cls) -> None:
         """Unwrap the rule's prose, and build its two example programs."""
@@ -174,28 +183,31 @@ class Rule:
         """For a key of `count_fault`, this lists the further keys of models whose fault began at other steps."""
 
     def handlers(self) -> Iterable[tuple[type, Callable[[Any], None]]]:
-        """Give each method that is marked with `@on`, inherited or not, with each type that it hears."""
+        """Yield each event type that a method is marked with by `@on`, together with the bound method, inherited or
+        not.
+        """
         methods = {name: method for base in reversed(type(self).__mro__) for name, method in vars(base).items()}
         for name, method in methods.items():
             for kind in getattr(method, "event_types", ()):
                 yield kind, getattr(self, name)
 
     def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
-        """Give the drafts that follow from the state of the run. They are worked out afresh at each review.
+        """Return the drafts that follow from the state of the run. They are worked out afresh at each review.
 
-        `is_cut_short` tells that the run was stopped from outside, so that what has not happened might yet have.
+        `is_cut_short` means that the run was stopped from outside, so that what has not happened might yet have.
         """
         return ()
 
     def is_standing(self, draft: Draft) -> bool:
-        """Tell whether a draft that `count_fault` made still holds, given what has happened since."""
+        """Return whether a draft of `count_fault` still holds. Each review asks, and leaves it out if it does not."""
         return True
 
     def ask(self, measurement: Measurement, leaves: Iterable[Leaf] = (), passes: int = 64, purpose: str = "") -> None:
         """Request a measurement for the next `passes` backward passes. The results come as events.
 
-        It replaces this rule's earlier request for the same measurement and purpose. The observer has a budget, and may
-        refuse.
+        It replaces this rule's earlier request for the same measurement and purpose, so a negative `passes` cancels
+        that. `purpose` tells a rule's requests apart, and for a forward trace it also selects what is recorded. The
+        observer has a budget, and may refuse.
         """
         expires_at = self.ledger.backwards + passes if passes >= 0 else -1
         self.outbox.request(Request(self.name, measurement, frozenset(leaves), expires_at, purpose))
@@ -214,10 +226,10 @@ class Rule:
     def count_fault(
         self, key: Hashable, leaves: Iterable[Leaf], make: Callable[[], Draft], moment: object = None
     ) -> Draft:
-        """Count one occurrence of the fault with this key, usually a line, and give its draft. `make` builds a new
-        draft.
+        """Count one occurrence of a fault, add the leaves to its draft, and return that draft.
 
-        The leaves are added to the draft. Calls in the same pass and step, or with the same `moment`, count once.
+        Occurrences with the same `key`, usually a line, share a draft, which `make` builds when one is needed.
+        Consecutive calls count once if they give the same `moment`, which by default is the current pass and step.
         Models whose fault begins at different steps get drafts of their own, unless the key is `None`, which stands for
         the whole run. Only the first `_MOST_DRAFTS` drafts are kept.
         """
@@ -232,7 +244,7 @@ class Rule:
         return draft
 
     def count_again(self, draft: Draft, leaves: Iterable[Leaf], moment: object = None) -> None:
-        """Add the leaves to a draft that `count_fault` has made, and count one occurrence as `count_fault` does."""
+        """Count one more occurrence in a draft that is already at hand, and add the leaves, as `count_fault` does."""
         if len(draft.leaves) < _MOST_LEAVES:
             draft.leaves.update(dict.fromkeys(leaves))
         if not draft.count:
@@ -241,20 +253,23 @@ class Rule:
             draft.count += 1
             if draft.count == draft.min_count_to_report_live:
                 self.outbox.should_publish = True
-            if draft.count % 64 == 0:
+            if draft.count % _PRUNE_EVERY == 0:
                 self.drop_freed_duplicates(draft.leaves)
 
     def _key_for_model(self, key: Hashable, leaves: list[Leaf], make: Callable[[], Draft]) -> Hashable:
-        """Return the key of the draft that already counts this model, or else of that for the step at which it begins.
+        """Return the key of the draft in which to count these leaves, where `key` has a draft that may be another
+        model's.
 
-        Leaves that nothing trains yet join the key's first draft, unless their step is earlier. So do models beyond
+        That is the draft which already has their model, or else one for the step at which their fault begins. Leaves
+        that nothing trains yet join the key's first draft, unless their step is earlier. So do models beyond
         `_MOST_ONSETS`.
         """
-        first, model = self.drafts[key], self.ledger.trained_with(leaves)
+        first = self.drafts[key]
+        model = self.ledger.trained_with(leaves)
         later = self._later_onsets.setdefault(key, [])
-        for known in (key, *later):
-            if known in self.drafts and not model.isdisjoint(self.drafts[known].leaves):
-                return known
+        for candidate in (key, *later):
+            if candidate in self.drafts and not model.isdisjoint(self.drafts[candidate].leaves):
+                return candidate
         if not model and self.ledger.step >= first.first_step:
             return key
         step = make().first_step
@@ -268,7 +283,7 @@ class Rule:
         return key
 
     def drop_freed_duplicates(self, leaves: dict[Leaf, None]) -> None:
-        """Drop freed leaves whose name is there already, so that a loop that makes new leaves cannot grow a draft for
+        """Remove each freed leaf that has an earlier one's name, so that a loop of new leaves cannot grow a draft for
         ever.
         """
         names: set[str] = set()

@@ -1,10 +1,11 @@
 """This module holds `Streak`, the counter with which a rule notes at each check whether it saw a fault.
 
-Many faults can be checked only on sampled steps. A streak tells how many checks in a row have seen one, since when, and
-the last step that was fine, which become a draft's `count`, `first_step` and `last_ok_step`.
+Many faults can be checked only on *sampled* steps, the few at which the values of tensors are read. A streak holds how
+many checks in a row have seen the fault, since when, and the last step that was ok. The rule copies those into its
+finding.
 
 A *moment* is any value that says when a check was made, such as the number of a backward pass. Of several checks in a
-row that give the same moment, only the first counts.
+row that give the same moment, only the first counts. With a moment of `None`, every check counts.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _K = TypeVar("_K", bound=Hashable)
 
 @dataclass(slots=True)
 class Streak:
-    """This counts the checks of one subject, such as a tensor. The steps are those of the subject's own model."""
+    """This counts the checks of one subject, such as a tensor. Each model of a run numbers its own steps."""
 
     count: int = 0
     """This many checks in a row have seen the fault."""
@@ -28,7 +29,7 @@ class Streak:
     last_step: int = 0
     """The first and the latest of those checks were made at these steps."""
     last_ok_step: int = 0
-    """This is the latest step at which all was fine, or 0."""
+    """This is the latest step at which a check passed, or 0 if none has."""
     times_seen: int = 0
     times_ok: int = 0
     """Unlike `count`, these two cover all the checks."""
@@ -36,7 +37,7 @@ class Streak:
     """This is the moment of the latest check that counted."""
 
     def mark_seen(self, step: int, moment: object = None) -> bool:
-        """Note the fault, and tell whether that counted. Checks that give the same `moment` count as one."""
+        """Note the fault, and return whether that counted. Checks that give the same `moment` count as one."""
         if moment is not None and moment == self._moment:
             return False
         if not self.count:
@@ -54,7 +55,7 @@ class Streak:
             self.last_ok_step, self._moment = step, moment
 
     def has_counted(self, moment: object) -> bool:
-        """Tell whether the latest check was made at this `moment`."""
+        """Return whether the latest check was made at this `moment`."""
         return moment == self._moment
 
     @property
@@ -63,12 +64,12 @@ class Streak:
 
     @property
     def share(self) -> float:
-        """Give the share of all the checks that have seen the fault."""
+        """Return the share of all the checks that have seen the fault."""
         return self.times_seen / max(self.checks, 1)
 
 
 class Streaks(BoundedDict[_K, Streak]):
-    """This holds a streak for each subject: a tensor, an optimizer, or a line together with a model.
+    """This is a dictionary with a streak for each subject, such as a tensor or an optimizer.
 
     Looking a subject up starts its streak. Beyond `most` subjects, the oldest is forgotten.
     """
