@@ -1,11 +1,12 @@
 """This module holds the rule `misplaced-clip`, which finds two mistakes with gradient clipping.
 
-- A clip has no effect: it finds no gradient, or works on a copy. It is reported when the next update applies a gradient
+- A clip is *idle*: it finds no gradient, or works on a copy. That is counted when the next update applies a gradient
   that no other clip has limited.
-- A clip runs after each micro-batch of an accumulation. It is reported if it really shrank a partial sum.
+- A clip runs after each micro-batch of an accumulation. That is counted if it really shrank a partial sum.
 
-`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+The engine calls the `@on` methods as the program runs. A clip or an update is *routine* if it uses the gradient of just
+one backward pass. A *draft* is a finding in the making. A *cohort* is the ledger's record of leaf tensors that share
+one history. Its *pending* passes are the `backward()` calls whose gradient no update has applied yet.
 """
 
 from __future__ import annotations
@@ -22,8 +23,12 @@ from gradwatch.model.subjects import Leaf, Line
 from gradwatch.rules.common.queries import leaves_in
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
-_MEASURING = 1e6
+_NO_REAL_LIMIT = 1e6
 """A limit as high as this, usually `inf`, is only a way to get the gradient's norm."""
+_MIN_COUNT = 2
+"""A finding needs this many updates, so that a mishap at the first step alone is not reported."""
+_MOST_MEASURED = 8
+"""A clip by value is measured until its finding has been counted this often."""
 _MOVE = "move the clip between `backward()` and `step()`"
 _KINDS = {
     "early": ("it runs when there is no gradient", _MOVE),
@@ -91,16 +96,19 @@ class MisplacedClip(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._idle: dict[Line, _IdleClip] = {}
-        self._latest: _WorkingClip | None = None
-        self._partial: ev.GradClipped | None = None
+        """These are the idle clips, by their line, that no update has followed yet."""
+        self._latest_clip: _WorkingClip | None = None
+        """This is the latest clip that had a gradient to work on, of those that this rule was called for."""
+        self._clip_of_partial_sum: ev.GradClipped | None = None
         """This clip shrank a sum that a pass has added to since."""
 
-    @on(Clipped, skip_routine=True, unless_nonempty=("_latest",))
+    @on(Clipped, skip_routine=True, unless_nonempty=("_latest_clip",))
     def clipped(self, fact: Clipped) -> None:
         """Note a clip that has no effect, and check any other for being in mid-accumulation."""
         clip, cohorts = fact.clip, fact.cohorts
-        if clip.limit is not None and not clip.limit < _MEASURING:
+        if clip.limit is not None and not clip.limit < _NO_REAL_LIMIT:
             return
+        # `is_thrown_away` marks an out-of-place clamp, and `is_foreign` a `.grad` that the program wrote itself.
         if not clip.is_thrown_away and any(cohort.grad.pending or cohort.grad.is_foreign for cohort in cohorts):
             self._check_accumulation(clip, cohorts[0])
             return
@@ -111,75 +119,79 @@ class MisplacedClip(Rule):
         else:
             kind = "late" if any(cohort.grad.applied_by for cohort in cohorts) else "early"
         earlier = self._idle.get(clip.site.file_line)
-        self._idle[clip.site.file_line] = _IdleClip(clip, kind, {*clip.leaves, *(earlier.leaves if earlier else ())})
+        leaves = {*clip.leaves, *earlier.leaves} if earlier else set(clip.leaves)
+        self._idle[clip.site.file_line] = _IdleClip(clip, kind, leaves)
 
     def _check_accumulation(self, clip: ev.GradClipped, cohort: Cohort) -> None:
-        """Set `_partial` if the same clip ran after the micro-batch before this one, and shrank the gradient then.
+        """Set `_clip_of_partial_sum` if the same clip ran after the previous micro-batch too, and shrank the gradient
+        then.
 
-        A clip by value is measured until its finding has been counted eight times.
+        Both micro-batches must come from one `backward()` call. A clip's `size` is what it compares with its `limit`.
         """
-        pending, earlier = cohort.grad.pending, self._latest
-        self._latest = _WorkingClip(clip, pending[-1]) if pending else None
+        pending = cohort.grad.pending
+        earlier = self._latest_clip
+        self._latest_clip = _WorkingClip(clip, pending[-1]) if pending else None
         if len(pending) < 2:
             return
         if earlier is None or earlier.backward is not pending[-2]:
-            if cohort.grad.clipped_to == clip.limit:  # the earlier clip was routine, so this rule did not hear of it
+            if cohort.grad.clipped_to == clip.limit:  # the earlier clip was routine, so this rule was not called
                 self._ask_for_size(clip)
             return
         before = earlier.clip
         is_same_clip = before.site == clip.site and before.leaves == clip.leaves
         if earlier.backward.source is not pending[-1].source or not is_same_clip or before.limit is None:
             return
-        if (draft := self.drafts.get(clip.site.file_line)) is None or draft.count < 8:
+        if (draft := self.drafts.get(clip.site.file_line)) is None or draft.count < _MOST_MEASURED:
             self._ask_for_size(clip)
         if before.size is not None and before.size > before.limit:
-            self._partial = before
+            self._clip_of_partial_sum = before
 
     @on(Applied, skip_routine=True, unless_nonempty=("_idle",))
     def applied(self, fact: Applied) -> None:
         """Report the noted clips that were meant for this update."""
-        if self._partial and not set(self._partial.leaves).isdisjoint(leaves_in(fact.cohorts)):
-            self._record_partial(self._partial, fact.update)
-            self._partial = None
+        if self._clip_of_partial_sum and not set(self._clip_of_partial_sum.leaves).isdisjoint(leaves_in(fact.cohorts)):
+            self._count_partial(self._clip_of_partial_sum, fact.update)
+            self._clip_of_partial_sum = None
         if not self._idle or not (cohorts := [cohort for cohort in fact.cohorts if cohort.grad.pending]):
             return
         updated = list(leaves_in(cohorts))
-        unclipped = list(leaves_in(cohort for cohort in cohorts if not cohort.grad.clipped_to < _MEASURING))
-        for place, idle in list(self._idle.items()):
-            if not idle.leaves:
+        unclipped = list(leaves_in(cohort for cohort in cohorts if not cohort.grad.clipped_to < _NO_REAL_LIMIT))
+        for line, idle in list(self._idle.items()):
+            if not idle.leaves:  # its target is unknown, so it counts only if no tensor at all was clipped
                 missed = unclipped if len(unclipped) == len(updated) else []
             elif idle.leaves.isdisjoint(updated):
                 continue  # it is for another model's update
             else:
                 missed = [leaf for leaf in unclipped if leaf in idle.leaves]
-            del self._idle[place]
+            del self._idle[line]
             if missed:
-                self._record_idle(idle, missed, fact)
+                self._count_idle(idle, missed, fact)
 
-    def _record_idle(self, idle: _IdleClip, leaves: list[Leaf], fact: Applied) -> None:
+    def _count_idle(self, idle: _IdleClip, leaves: list[Leaf], fact: Applied) -> None:
         """Count an update of these leaves that the clip should have limited."""
-        (reason, advice), clip, update = _KINDS[idle.kind], idle.clip, fact.update
+        reason, advice = _KINDS[idle.kind]
+        clip, update = idle.clip, fact.update
         lines = [
             TraceLine("clip", reason, clip.site),
             TraceLine("backward", "backward computes the gradient", update.backward, update.step),
         ]
-        if idle.kind not in ("early", "late"):  # these run after `backward()`, as a clip should
+        if idle.kind not in ("early", "late"):  # the other kinds run after `backward()`, as a clip should
             lines.reverse()
         lines.append(TraceLine("update", "the update applies it unclipped", update.site, update.step))
         message = f"clipping has no effect on the update of {TENSOR_NAMES}: {reason}"
         repairs = {"copy": fixes.ClipInPlace(clip.site), "empty": fixes.KeepParameters(clip.site)}
         fix = repairs.get(idle.kind, fixes.MoveClip(clip.site, update.backward, update.site))
-        fresh = Draft(
+        new_draft = Draft(
             clip.site,
             message,
             advice,
             update.step,
             lines,
             fix=fix,
-            min_count_to_report_at_end=2,
-            min_count_to_report_live=2,
+            min_count_to_report_at_end=_MIN_COUNT,
+            min_count_to_report_live=_MIN_COUNT,
         )
-        draft = self.count_fault(clip.site.file_line, leaves, lambda: fresh)
+        draft = self.count_fault(clip.site.file_line, leaves, lambda: new_draft)
         if fact.step and fact.step.norm is not None and not draft.evidence:
             limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""
             draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"
@@ -189,7 +201,7 @@ class MisplacedClip(Rule):
         if not clip.is_by_norm:
             self.ask(Measurement.VALUES, passes=16)
 
-    def _record_partial(self, clip: ev.GradClipped, update: Update) -> None:
+    def _count_partial(self, clip: ev.GradClipped, update: Update) -> None:
         """Count an update whose early micro-batches the clip has shrunk."""
         lines = [
             TraceLine("clip", "it shrinks the sum so far", clip.site),
@@ -198,11 +210,17 @@ class MisplacedClip(Rule):
         ]
         message = f"clipping in mid-accumulation shrinks the early micro-batches' gradient of {TENSOR_NAMES}"
         advice = "clip once, after the last `backward()` of the update"
-        fresh = Draft(
-            clip.site, message, advice, update.step, lines, min_count_to_report_at_end=2, min_count_to_report_live=2
+        new_draft = Draft(
+            clip.site,
+            message,
+            advice,
+            update.step,
+            lines,
+            min_count_to_report_at_end=_MIN_COUNT,
+            min_count_to_report_live=_MIN_COUNT,
         )
-        fresh.evidence = (
+        new_draft.evidence = (
             f"a partial sum measured {clip.size:.3g} at step {update.step}, against a limit of {clip.limit:g}"
         )
-        fresh.fix = fixes.ClipOnce(clip.site, update.site)
-        self.count_fault(clip.site.file_line, clip.leaves, lambda: fresh)
+        new_draft.fix = fixes.ClipOnce(clip.site, update.site)
+        self.count_fault(clip.site.file_line, clip.leaves, lambda: new_draft)

@@ -4,8 +4,9 @@
 This rule groups those events into one finding for each source of NaN, and words it. NaN spreads from a model to all
 that it feeds, so when a further model breaks, the rule decides whether that made its own NaN or only caught one.
 
-`rules/engine/runner.py` calls the method marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. The *ledger* knows which tensors are trained together, and how often they have been updated.
+A *draft* is a finding in the making. The *ledger* knows which tensors are trained together as a *model*, and counts the
+updates of each *cohort*, a set of tensors with one history. An event's `origin` is the cause, or `None` if none was
+found, and its *phase* says how that operation came to give NaN: "weights" means that its weights held NaN already.
 """
 
 from __future__ import annotations
@@ -68,13 +69,18 @@ class NonfiniteGrad(Rule):
 
     @on(ev.NonfiniteUpdate)
     def applied(self, event: ev.NonfiniteUpdate) -> None:
-        """Count the update. An event that repeats a model's first one, with the line of its cause, moves the draft."""
+        """Count the update in its model's draft.
+
+        The observer sends a model's first event again, with `is_repeat`, once it has found the line of the cause. That
+        is not counted, and only corrects the lines that the draft shows.
+        """
         model = self.ledger.trained_with(event.leaves) | self.ledger.model_of(event.leaves)
         draft = next((draft for draft in self.drafts.values() if not model.isdisjoint(draft.leaves)), None)
         if event.is_repeat:
             if draft and event.leaves[0] is next(iter(draft.leaves)):  # the draft describes its first model
                 located = self._draft(event)
-                draft.site, draft.lines[:2] = located.site, located.lines[:2]
+                draft.site = located.site
+                draft.lines[:2] = located.lines[:2]  # the operation and the backward pass
         elif draft:
             self.count_again(draft, event.leaves, moment=event.step)
         else:
@@ -91,10 +97,11 @@ class NonfiniteGrad(Rule):
                 text = f"another model's gradient follows at its step {event.step}, probably for the same reason"
                 draft.lines.append(TraceLine("spread", text, event.backward, event.step))
         else:
-            key = cause.origin.operation if cause else None, event.backward.file_line
+            operation = cause.origin.operation if cause else None
+            key = operation, event.backward.file_line
             draft = self.count_fault(key, event.leaves, lambda: self._draft(event), moment=event.step)
             if cause and not cause.origin.is_traced:
-                self.ask_for_lines()
+                self.ask_for_lines()  # trace the next forward pass, to find the line of the operation
         self._latest = self._by_onset[event.backward.file_line, event.step] = draft
         self._updates_then = {leaf: cohort.counts.updates for cohort in self.ledger.cohorts() for leaf in cohort.leaves}
 
@@ -122,22 +129,31 @@ class NonfiniteGrad(Rule):
         advice = "lower the learning rate" if self.ledger.clips else "lower the learning rate or clip the gradient"
         advice += ", and skip the step when it is not finite"
         backward_text = "`.grad` is not finite after this pass; the operation at fault is not known"
-        lines, values = [], []
+        lines = []
+        values = []
         if cause:
-            lines = [made := nonfinite.made(cause, step)]
+            made = nonfinite.made(cause, step)
+            lines.append(made)
             has_line = bool(cause.origin.site.line)
             backward_text = "backward carries that into `.grad`" if has_line else f"{made.text}; its line is not known"
-            advice, values = nonfinite.advice(cause, advice), nonfinite.values(cause)
+            advice = nonfinite.advice(cause, otherwise=advice)
+            values = nonfinite.values(cause)
         lines += [
             TraceLine("backward", backward_text, event.backward, step),
             TraceLine("update", "the update applies it", event.site, step),
         ]
         site = next((line.site for line in lines if line.site and line.site.line), event.site)
-        share = event.share and f"{percent(event.share)} of the gradient's elements were NaN or infinite at step {step}"
+        evidence = None
+        if event.share:
+            share = percent(event.share)
+            evidence = f"{share} of the gradient's elements were NaN or infinite at step {step}"
         message = f"a NaN or infinite gradient is applied to {TENSOR_NAMES}"
-        return Draft(site, message, advice, step, lines, values=values, evidence=share or None)
+        return Draft(site, message, advice, step, lines, values=values, evidence=evidence)
 
 
 def _is_own(cause: NonfiniteOrigin) -> bool:
-    """Tell whether the model made the NaN from finite values. With "overflow", only the operation is a guess."""
+    """Return whether the model is known to have made the NaN from finite values.
+
+    An "overflow" counts even if it is not certain, since the doubt is then only about which operation overflowed.
+    """
     return cause.phase == "overflow" or (cause.is_certain and cause.phase in _FROM_FINITE_VALUES)

@@ -1,8 +1,11 @@
 """This module holds the rule `scaled-grad`: a clip or a step uses a gradient that a `GradScaler` has not yet unscaled.
 
-The ledger knows which gradients still carry the scale, from `scaler.scale(loss).backward()` until `unscale_`.
-`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+The ledger knows which gradients still carry the scale, from `scaler.scale(loss).backward()` until `unscale_`. A clip or
+an update of such a gradient is never *routine*, so `skip_routine` misses none.
+
+The engine calls the `@on` methods as the program runs. A *draft* is a finding in the making. A *cohort* is the ledger's
+record of leaf tensors that share one history. Its *pending* passes are the `backward()` calls whose gradient no update
+has applied yet. An update's *owner* is its optimizer.
 """
 
 from __future__ import annotations
@@ -59,13 +62,17 @@ class ScaledGrad(Rule):
 
     @on(Clipped, skip_routine=True)
     def clipped(self, fact: Clipped) -> None:
-        """Count a clip of scaled gradients. Where the scale was not read, count it only on a line that is known to be
-        at fault.
+        """Count a clip of scaled gradients, unless its limit is unknown or so high that it allows for the scale.
+
+        Where the scale was not read, count it only on a line that has a draft already.
         """
-        event, scaled = fact.clip, [cohort for cohort in fact.cohorts if cohort.grad.is_scaled and cohort.grad.pending]
+        event = fact.clip
+        scaled = [cohort for cohort in fact.cohorts if cohort.grad.is_scaled and cohort.grad.pending]
         limit, scale = event.limit, event.scale
-        is_known = event.site.file_line in self.drafts
-        if not scaled or limit is None or not (limit * _ALLOWS_FOR_SCALE < scale if scale else is_known):
+        if not scaled or limit is None:
+            return
+        is_fault = limit * _ALLOWS_FOR_SCALE < scale if scale else event.site.file_line in self.drafts
+        if not is_fault:
             return
         optimizers = scaled[0].optimizers
         name = optimizers[-1].name if optimizers else "optimizer"
@@ -99,5 +106,6 @@ class ScaledGrad(Rule):
         backward = cohort.grad.pending[-1]
         lines = [TraceLine("backward", "backward runs on the scaled loss", backward.site, backward.step), harm]
         message = f"the gradient of {TENSOR_NAMES} is {verb} while still multiplied by the scaler's factor"
-        fix = (fixes.AddUnscale if verb == "clipped" else fixes.StepThroughScaler)(harm.site, backward.site)
+        fix_type = fixes.AddUnscale if verb == "clipped" else fixes.StepThroughScaler
+        fix = fix_type(harm.site, backward.site)
         return Draft(harm.site or NOWHERE, message, advice, backward.step, lines, fix=fix)

@@ -1,9 +1,11 @@
-"""This module holds the rule `unsynced-grad`: a rank steps on a gradient that `DistributedDataParallel` did not
-average.
+"""This module holds the rule `unsynced-grad`: a rank steps on a gradient that was not averaged over the ranks.
 
-The observer marks such a gradient with one of the reasons in `_REASONS`. Each rank runs this rule for itself.
-`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+The observer marks a gradient that `DistributedDataParallel` did not average with one of the reasons in `_REASONS`. An
+update of such a gradient is never *routine*, so `skip_routine` misses none. Each rank runs this rule for itself.
+
+The engine calls the `@on` methods as the program runs. A *draft* is a finding in the making. A *cohort* is the ledger's
+record of leaf tensors that share one history. Its *pending* passes are the `backward()` calls whose gradient no update
+has applied yet. `Moved` means that weights were changed outside any `optimizer.step()`.
 """
 
 from __future__ import annotations
@@ -17,6 +19,8 @@ _MOST_ELEMENTS_TO_WARN = 16
 """A tensor outside the wrapper with more elements than this may be the rank's own shard, and gets only a note."""
 _STEPS_BETWEEN_AVERAGES = 24
 """Local SGD averages the weights only now and then, so a running program gets this many steps before it is told."""
+_MIN_COUNT_AT_END = 2
+"""At the end of the run, this many such steps are enough for a finding."""
 _REASONS = {
     "bypassed": (
         "the forward pass did not go through the wrapper, so nothing is reduced",
@@ -95,21 +99,19 @@ class UnsyncedGrad(Rule):
         """Count the update once for the tensors inside the wrapped module, and once for those outside it."""
         unsynced = (cohort for cohort in fact.cohorts if cohort.grad.unsynced and cohort.grad.pending)
         for cohorts in grouped(unsynced, lambda cohort: cohort.grad.unsynced == "outside").values():
-            self._record(cohorts, fact.update)
+            self._count_update(cohorts, fact.update)
 
-    def _record(self, cohorts: list[Cohort], update: Update) -> None:
-        """Count an update of these cohorts, under the reason of the first.
-
-        The finding is shown during the run after `min_count_to_report_live` such steps, and at the end of the run after
-        two.
-        """
-        backward, reason = cohorts[0].grad.pending[-1], cohorts[0].grad.unsynced or ""
+    def _count_update(self, cohorts: list[Cohort], update: Update) -> None:
+        """Count an update of these cohorts, under the reason of the first."""
+        backward = cohorts[0].grad.pending[-1]
+        reason = cohorts[0].grad.unsynced or ""
         text, advice = _REASONS[reason]
         lines = [
             TraceLine("backward", text, backward.site, backward.step),
             TraceLine("update", "this rank steps on its own gradient", update.site, update.step),
         ]
         message = f"the gradient of {TENSOR_NAMES} is applied without being averaged over the ranks"
+        # Steps under `no_sync()` are the likeliest to be meant, so they get the longest wait.
         min_count_to_report_live = PROVISIONAL_AFTER if reason == "no_sync" else _STEPS_BETWEEN_AVERAGES
         draft = Draft(
             backward.site,
@@ -117,7 +119,7 @@ class UnsyncedGrad(Rule):
             advice,
             update.step,
             lines,
-            min_count_to_report_at_end=2,
+            min_count_to_report_at_end=_MIN_COUNT_AT_END,
             min_count_to_report_live=min_count_to_report_live,
         )
         if reason == "outside":

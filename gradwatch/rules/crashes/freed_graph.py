@@ -1,10 +1,12 @@
-"""This module holds the rule `freed-graph`, which explains PyTorch's "Trying to backward through the graph a second
-time".
+"""This module holds the rule `freed-graph`, for PyTorch's "Trying to backward through the graph a second time".
 
-`observe/crashes.py` finds the tensor and the earlier `backward()` that freed its graph. This rule words that, and
-chooses among three repairs: for a loss that is used twice, for state that is carried between steps, and for two losses
-that share a part. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making;
-see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+`observe/crashes.py` finds the tensor and the earlier `backward()` that freed its graph, and sends `GraphFreed`. This
+rule words that, and chooses among three repairs: for a loss that is used twice, for state that is carried between
+steps, and for two losses that share a part.
+
+A *draft* is a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. A *site*
+is a line of the program, and its `library` is set if a package made the call. `NOWHERE`, whose `line` is 0, stands for
+an unknown one.
 """
 
 from __future__ import annotations
@@ -51,20 +53,21 @@ class FreedGraph(Rule):
         None: PyTorch stops the pass, so no wrong value is applied.
     """
 
-    is_standing = is_fatal_or_stops_training
+    is_standing = is_fatal_or_stops_training  # a caught error is not reported if the tensors train anyway
 
     @on(GraphFreed)
     def crashed(self, event: GraphFreed) -> None:
-        """Count the error. It is sent once more, with `is_fatal`, if it goes on to end the watch."""
+        """Count the error. The event is sent once more, with `is_fatal`, if the program does not catch the
+        exception."""
         draft = self.count_fault(event.site.file_line, [], lambda: self._draft(event))
         draft.severity = "error" if event.is_fatal else "note"
-        draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
+        draft.related.update(leaves_in(self.ledger.cohorts()))  # so that findings of missing updates are hidden
 
     def _draft(self, event: GraphFreed) -> Draft:
         """Describe the error, with the repair that suits the way in which the graph came to be used twice."""
-        made = event.origin.site if event.origin else NOWHERE
+        made_at = event.origin.site if event.origin else NOWHERE
         subject = TENSOR_NAMES if event.names else "a tensor"
-        site = made if made.line else event.site
+        site = made_at if made_at.line else event.site
         fix: fixes.Fix | None = None
         if event.is_same_loss:
             # Where a trainer makes the second call, the program's own is the one to remove.
@@ -75,15 +78,16 @@ class FreedGraph(Rule):
             )
         elif event.freed_at.file_line == event.site.file_line and self._has_just_updated():
             advice = f"detach {subject} before carrying it into the next step, or compute it anew in each step"
-            fix = fixes.DetachState(made, event.site)
+            fix = fixes.DetachState(made_at, event.site)
         else:
             advice = "add the losses and call `backward()` once, or detach what the second one should not train"
             fix = fixes.ShareGraph(event.freed_at, event.site)
         failure = "this one reaches the freed graph, and fails"
-        if not made.line:
+        if not made_at.line:
             failure += "; where the tensor was made is not known"
+        is_inferred = bool(event.origin and event.origin.is_inferred)
         lines = [
-            TraceLine("made", f"{subject} is made", made, is_inferred=bool(event.origin and event.origin.is_inferred)),
+            TraceLine("made", f"{subject} is made", made_at, is_inferred=is_inferred),
             TraceLine("backward", "this backward pass frees its graph", event.freed_at),
             TraceLine("used", "it is used again", None if event.is_same_loss else event.used_at),
             TraceLine("harm", failure, event.site),
@@ -92,6 +96,6 @@ class FreedGraph(Rule):
         return Draft(site, message, advice, self.ledger.step, lines, names=event.names, fix=fix)
 
     def _has_just_updated(self) -> bool:
-        """Tell whether some tensor was updated in the step of its latest backward pass, or in the step before."""
+        """Return whether some tensor was updated in the step of its latest backward pass, or in the step before."""
         latest = (cohort.latest for cohort in self.ledger.cohorts())
         return any(last.update and last.backward and last.update.step >= last.backward.step - 1 for last in latest)

@@ -1,9 +1,11 @@
 """This module holds the rule `modified-in-place`, which explains PyTorch's two errors about in-place operations.
 
 One is raised by `backward()`, when a tensor that it needs "has been modified by an inplace operation". The other is
-raised at once, when a leaf that requires a gradient is changed in place. `observe/crashes.py` finds the lines, and this
-rule words them. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+raised at once, when a leaf that requires a gradient is changed in place. `observe/crashes.py` finds the lines and sends
+`ChangedInPlace`, which has a `saved` operation only for the first error. This rule words them.
+
+A *draft* is a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. A *site*
+is a line of the program, whose `line` is 0 if it is not known.
 """
 
 from __future__ import annotations
@@ -50,14 +52,15 @@ class ModifiedInPlace(Rule):
         None: PyTorch stops the pass, so no wrong value is applied.
     """
 
-    is_standing = is_fatal_or_stops_training
+    is_standing = is_fatal_or_stops_training  # a caught error is not reported if the tensors train anyway
 
     @on(ChangedInPlace)
     def crashed(self, event: ChangedInPlace) -> None:
-        """Count the error. It is sent once more, with `is_fatal`, if it goes on to end the watch."""
+        """Count the error. The event is sent once more, with `is_fatal`, if the program does not catch the
+        exception."""
         draft = self.count_fault(event.site.file_line, [], lambda: self._draft(event))
         draft.severity = "error" if event.is_fatal else "note"
-        draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
+        draft.related.update(leaves_in(self.ledger.cohorts()))  # so that findings of missing updates are hidden
 
     def _draft(self, event: ChangedInPlace) -> Draft:
         subject = TENSOR_NAMES if event.names else "a tensor"
@@ -65,11 +68,13 @@ class ModifiedInPlace(Rule):
             return self._saved_tensor_changed(event, event.saved, subject)
         lines = [TraceLine("change", "autograd refuses to change a leaf in place while it is tracking", event.site)]
         message = f"{subject} is a leaf, and is changed in place while gradients are tracked"
-        advice, fix = "put the change under `with torch.no_grad():`", fixes.AddNoGrad(event.site)
+        advice = "put the change under `with torch.no_grad():`"
+        fix = fixes.AddNoGrad(event.site)
         return Draft(event.site, message, advice, self.ledger.step, lines, names=event.names, fix=fix)
 
     def _saved_tensor_changed(self, event: ChangedInPlace, saved: Origin, subject: str) -> Draft:
-        """Describe a change between the forward and the backward pass. For a trained weight, its update made it."""
+        """Describe a change between the forward and the backward pass. For a trained weight, blame its latest
+        update."""
         cohort = self.ledger.cohort_of(event.leaf) if event.leaf else None
         if cohort and cohort.latest.update:
             changed_at, how = cohort.latest.update.site, "an update changes it in place"
@@ -89,17 +94,16 @@ class ModifiedInPlace(Rule):
         failure = "backward needs the old value, and fails"
         if not changed_at.line:
             failure += "; where it was changed is not known"
+        is_change_inferred = changed_at == event.changed.site and event.changed.is_inferred
         lines = [
             TraceLine("saved", saving, saved.site, is_inferred=saved.is_inferred),
-            TraceLine(
-                "change", how, changed_at, is_inferred=changed_at == event.changed.site and event.changed.is_inferred
-            ),
+            TraceLine("change", how, changed_at, is_inferred=is_change_inferred),
             TraceLine("harm", failure, event.site),
         ]
         values = []
         if event.versions:
-            expected, found = event.versions
-            values.append(Value("_version", str(found), str(expected)))
+            expected, actual = event.versions
+            values.append(Value("_version", str(actual), str(expected)))
         site = next((site for site in (changed_at, saved.site) if site.line), event.site)
         message = f"{subject} is changed in place between the forward and the backward pass"
         return Draft(site, message, advice, self.ledger.step, lines, names=event.names, values=values, fix=fix)

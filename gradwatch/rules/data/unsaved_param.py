@@ -1,11 +1,16 @@
 """This module holds the rule `unsaved-param`: the run saves weights, and what it has trained is in none of its files.
 
-At each `torch.save`, the observer sorts the saved tensors into those that may hold trained values, those that hold a
-trained tensor's first values, and frozen ones. This rule judges the saves that follow the last update. It warns only if
-one of them is plainly in vain, and no save at any time could hold the model's trained values. A model of which only a
-part is saved gets a note. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review.
-A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history;
-see `ledger/__init__.py`.
+At each `torch.save`, the observer sends `WeightsSaved`. It has the shapes of the saved tensors that may hold trained
+values (`changed`), the trained leaves that are saved with their `current` values or with their initial ones
+(`untrained`), and the number of saved tensors that were never trained (`frozen`).
+
+The rule reports only if a save follows the last update. It warns if such a save is empty or holds untrained or frozen
+tensors, and no save since the first update could hold the model's trained values. A model of which only a part is saved
+gets a note.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` each time that it collects findings. A *draft* is
+a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. A leaf's
+`first_digest` is a hash of its initial values.
 """
 
 from __future__ import annotations
@@ -21,6 +26,8 @@ from gradwatch.rules.common.queries import grouped
 from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 _MOST_SAVES = 256
+"""Further saves after the same update are ignored."""
+_MOST_SHAPES = _MOST_SAVES**2
 
 
 class UnsavedParam(Rule):
@@ -60,14 +67,14 @@ class UnsavedParam(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._last: list[WeightsSaved] = []
-        """These saves have followed the update with the number `_after_update`."""
+        self._final_saves: list[WeightsSaved] = []
+        """These are the latest saves, all made when the run had had `_after_update` updates."""
         self._after_update = 0
         self._saved_leaves: set[Leaf] = set()
         """Some save has held the values that each of these leaves had at the time."""
-        self._unattributed: set[Shape] = set()
-        """These are the shapes of saved tensors that may hold trained values, of which leaf is not known."""
-        self._changed: Counter[Shape] = Counter()
+        self._unattributed_shapes: set[Shape] = set()
+        """These are the shapes of saved tensors that may hold trained values, but could not be matched with a leaf."""
+        self._changed_shapes: Counter[Shape] = Counter()
         """For each shape, this is the most tensors that may hold trained values in the saves after any one update."""
 
     @on(LeavesDied)
@@ -78,19 +85,22 @@ class UnsavedParam(Rule):
     def saved(self, event: WeightsSaved) -> None:
         """Note a save, unless it comes before the first update."""
         if self._after_update != self.ledger.updates:
-            self._last, self._after_update = [], self.ledger.updates
-        if self._after_update and len(self._last) < _MOST_SAVES:
-            self._last.append(event)
+            self._final_saves = []
+            self._after_update = self.ledger.updates
+        if self._after_update and len(self._final_saves) < _MOST_SAVES:
+            self._final_saves.append(event)
             self._saved_leaves.update(event.current)
-            self._unattributed.update(Counter(event.changed) - Counter(leaf.shape for leaf in event.current))
-            if len(self._changed) < _MOST_SAVES**2:
-                self._changed |= Counter(shape for save in self._last for shape in save.changed)
+            self._unattributed_shapes.update(Counter(event.changed) - Counter(leaf.shape for leaf in event.current))
+            if len(self._changed_shapes) < _MOST_SHAPES:
+                self._changed_shapes |= Counter(shape for save in self._final_saves for shape in save.changed)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Report that nothing trained is saved, or else a model that is saved untrained, or else a part that is
         missing.
+
+        A run that was stopped from outside (`is_cut_short`) might have saved later, and gets no finding.
         """
-        if is_cut_short or not self._last or self._after_update != self.ledger.updates:
+        if is_cut_short or not self._final_saves or self._after_update != self.ledger.updates:
             return
         cohorts = [
             cohort
@@ -98,31 +108,36 @@ class UnsavedParam(Rule):
             if cohort.counts.updates and cohort.counts.backwards and cohort.is_alive
         ]
         trained = [leaf for cohort in cohorts for leaf in cohort.leaves if leaf.is_parameter]
-        in_vain = [save for save in self._last if save.is_empty_state or save.untrained or save.frozen]
-        if trained and in_vain and not self._changed:
-            yield self._nothing_saved(in_vain[-1], trained)
+        useless_saves = [save for save in self._final_saves if save.is_empty_state or save.untrained or save.frozen]
+        if trained and useless_saves and not self._changed_shapes:
+            yield self._nothing_saved(useless_saves[-1], trained)
         elif unsaved := list(self._models_saved_untrained(trained)):
             yield from unsaved
         elif missing := self._missing_part(trained):
-            draft = self._draft(self._last[-1], missing, f"{TENSOR_NAMES} was trained, and is in no saved file")
-            draft.severity, draft.help = "note", "nothing, if it is needed only for training; otherwise save it too"
+            draft = self._draft(self._final_saves[-1], missing, f"{TENSOR_NAMES} was trained, and is in no saved file")
+            draft.severity = "note"
+            draft.help = "nothing, if it is needed only for training; otherwise save it too"
             yield draft
 
     def _models_saved_untrained(self, trained: list[Leaf]) -> Iterator[Draft]:
-        """Report each model that the last saves hold as it was before training, while another model is saved well.
+        """Report each model that the last saves hold as it was before training, and that no save may hold trained.
 
         A model that is in no file at all, such as a GAN's discriminator, may be needed only for training. So it is not
         reported.
         """
-        saved_starts = {leaf.first_digest for leaf in self._saved_leaves} - {None}
+        initial_digests_of_saved = {leaf.first_digest for leaf in self._saved_leaves} - {None}
         for leaves in grouped(trained, lambda leaf: self.ledger.model_id([leaf])).values():
             own = set(leaves)
             shapes_of_others = {leaf.shape for leaf in trained if leaf not in own} - {leaf.shape for leaf in own}
-            if own & self._saved_leaves or self._unattributed - shapes_of_others:
+            may_be_saved = own & self._saved_leaves or self._unattributed_shapes - shapes_of_others
+            if may_be_saved:
                 continue
-            for save in reversed(self._last):
-                # First values that a saved model started from too may be kept for that one's sake.
-                if stale := tuple(x for x in save.untrained if x in own and x.first_digest not in saved_starts):
+            for save in reversed(self._final_saves):
+                # Initial values that a saved model started from too may be kept for that model's sake.
+                stale = tuple(
+                    leaf for leaf in save.untrained if leaf in own and leaf.first_digest not in initial_digests_of_saved
+                )
+                if stale:
                     yield self._nothing_saved(save._replace(untrained=stale), leaves)
                     break
 
@@ -141,14 +156,19 @@ class UnsavedParam(Rule):
         return draft
 
     def _missing_part(self, trained: list[Leaf]) -> list[Leaf]:
-        """Give the leaves of a shape that no save has, where others under the same top-level name are saved."""
-        saved = {leaf.name.partition(".")[0] for leaf in trained if len(leaf.shape) > 1 and leaf.shape in self._changed}
-        missing = [leaf for leaf in trained if leaf.size > 1 and leaf.shape not in self._changed]
+        """Return the leaves of a shape that no save has, where others under the same top-level name are saved."""
+        saved = {
+            leaf.name.partition(".")[0]
+            for leaf in trained
+            if len(leaf.shape) > 1 and leaf.shape in self._changed_shapes
+        }
+        missing = [leaf for leaf in trained if leaf.size > 1 and leaf.shape not in self._changed_shapes]
         return [leaf for leaf in missing if leaf.name.partition(".")[0] in saved]
 
     def _draft(self, save: WeightsSaved, leaves: list[Leaf], message: str) -> Draft:
-        """Make a draft that is shown only at the end of the run, since its count of 1 never reaches its
-        `min_count_to_report_live`."""
+        """Make a draft that is shown only at the end of the run, since its count stays at 1. The caller sets its
+        advice.
+        """
         step = self.ledger.step
         lines = [TraceLine("save", "this save follows the last update", save.site, step)]
         return Draft(

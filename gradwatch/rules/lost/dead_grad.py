@@ -1,13 +1,18 @@
 """This module holds the rule `dead-grad`: a tensor gets a gradient, and it is exactly zero every time.
 
-On each sampled step (one at which values are read) the observer says which gradients are all zeros. Once a tensor's
-have stayed so for two updates, the rule asks for a *probe*: a pass in which each autograd node is checked.
-`find_zeros.py` then names the operation that made the zeros. The tensor is reported if that operation will never pass a
-gradient, as `round` does not, and not if the zeros may be right for now, as behind a mask. A tensor that had a gradient
-at first is reported only behind a step function or a layer of dead ReLUs. Weights that are idle because their input is
-all zeros get a note. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A
-*draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history;
-see `ledger/__init__.py`.
+On each *sampled* step, one of the few at which values are read, the observer says which gradients are all zeros. Asking
+for `Measurement.VALUES` makes the next steps sampled ones. Once a tensor's gradient has stayed zero for two updates,
+the rule asks for a *probe*: a pass in which each autograd node is checked. `find_zeros.py` then names the operation
+that made the zeros, as a `Zeroing`.
+
+The tensor is reported if that operation will never pass a gradient, as `round` does not, and not if the zeros may be
+right for now, as behind a mask. A tensor that had a gradient at first is reported only behind a step function or a
+layer of dead ReLUs. Weights that are idle because their input is a constant of zeros get a note. If no weight of the
+run has ever had a gradient, the finding is an error.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` each time that it collects findings. A *draft* is
+a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. A `Streak` counts the
+checks in a row that saw zeros, and its `last_ok_step` is 0 if none ever saw anything else.
 """
 
 from __future__ import annotations
@@ -45,17 +50,22 @@ _SATURATING = ("Sigmoid", "Tanh", "Erf", "Softsign", "Softplus", "Hardsigmoid", 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "SafeSoftmax")
 _LEAST_CHECKS = 6
 """A finding needs this many sampled passes in a row with zeros, and as many updates."""
-_LEAST_DEAD = 20
+_LEAST_UPDATES_DEAD = 20
 """A layer that has died must stay so for this many updates."""
 _SMALL_SHARE = 0.1
 """A dead layer with less than this share of the model's weights is a note."""
 _MOST_PROBES = 4
 """A leaf gets this many probes, and one more for every `PROVISIONAL_AFTER` steps."""
-_MOST_TURNS = 16
+_UPDATES_BEFORE_PROBE = 2
+_MOST_OTHER_MODELS = 16
 _MOST_LEAVES = 100_000
-_DIED = "lower the learning rate, or normalise the layer's inputs; `leaky_relu` and `gelu` do not die"
+_MOST_KEPT = 10_000
+"""While more leaves than this have zeros, a freed one is forgotten even if it has a cause."""
+_DEAD_RELU_ADVICE = "lower the learning rate, or normalise the layer's inputs; `leaky_relu` and `gelu` do not die"
+_DEFAULT_ADVICE = (
+    "this operation is flat for the inputs that it gets: check their scale, and what it is meant to pass on"
+)
 _ADVICE = (
-    ((), "this operation is flat for the inputs that it gets: check their scale, and what it is meant to pass on"),
     (_SATURATING, "its input is so far from zero that it has saturated: scale or normalise what goes into it"),
     (
         _STEP_FUNCTIONS,
@@ -69,7 +79,7 @@ _ADVICE = (
         "the other factor is all zeros: start at least one of the two from random values",
     ),
 )
-"""Each row has some operations and the advice for them. The first is for all others."""
+"""Each row has some operations and the advice for them."""
 _BY_KIND = {
     "factor": (
         "this multiplies by zero, and nothing else has a gradient",
@@ -78,7 +88,10 @@ _BY_KIND = {
     "constant input": ("this is given an input of zeros", "nothing, if the zeros are meant: the weights are only idle"),
     "computed input": ("this gives a layer an input of all zeros", "check this computation, and the data that it gets"),
 }
-"""For these kinds of `Zeroing`, the reason and the advice do not depend on the operation."""
+"""For these kinds of `Zeroing`, the reason and the advice do not depend on the operation.
+
+The other kinds are "flat", where the operation's derivative is zero, and "dead input", where a ReLU's whole output is.
+"""
 
 
 @dataclass
@@ -153,7 +166,10 @@ class DeadGrad(Rule):
             return
         computed = find_computed_zeros(trace)
         for zeros in self._zeros.values():
-            if zeros.cause and (site := next(filter(None, map(computed.get, zeros.cause.inputs)), None)):
+            if zeros.cause is None:
+                continue
+            sites = (computed[tensor] for tensor in zeros.cause.inputs if tensor in computed)
+            if site := next(sites, None):
                 zeros.cause = zeros.cause._replace(origin=Origin("", site), kind="computed input")
 
     @on(GradsChecked)
@@ -166,15 +182,17 @@ class DeadGrad(Rule):
             self._zeros.pop(leaf, None)
         if not self._has_seen_a_gradient:
             self._has_seen_a_gradient = any(leaf.is_parameter or leaf.is_named for leaf in nonzero)
-        to_probe, is_undecided = set(), False
         cohorts = {leaf: cohort for leaf in event.zero if (cohort := self.ledger.cohort_of(leaf))}
         for leaf, cohort in cohorts.items():
-            self._zeros.setdefault(leaf, _Zeros(self._streaks[leaf], cohort.counts.updates)).streak.mark_seen(step)
+            zeros = self._zeros.setdefault(leaf, _Zeros(self._streaks[leaf], cohort.counts.updates))
+            zeros.streak.mark_seen(step)
         self._take_causes(event.zero, is_all_zero=not nonzero)
+        to_probe = set()
+        is_undecided = False
         for leaf, cohort in cohorts.items():
             zeros = self._zeros[leaf]
             may_probe = not zeros.is_probed and self._probes[leaf] < _MOST_PROBES + step // PROVISIONAL_AFTER
-            if may_probe and cohort.counts.updates >= zeros.updates_before + 2:
+            if may_probe and cohort.counts.updates >= zeros.updates_before + _UPDATES_BEFORE_PROBE:
                 zeros.is_probed = True
                 to_probe.add(leaf)
             is_undecided |= zeros.streak.count < _LEAST_CHECKS and (may_probe or zeros.cause is not None)
@@ -185,13 +203,13 @@ class DeadGrad(Rule):
 
     def _other_models(self) -> int:
         """Count the other models, each of which may take a turn before this one's next pass."""
-        return min(max(self.ledger.count_models() - 1, 0), _MOST_TURNS)
+        return min(max(self.ledger.count_models() - 1, 0), _MOST_OTHER_MODELS)
 
     def _take_causes(self, zero: frozenset[Leaf], is_all_zero: bool) -> None:
         """Keep those causes from the latest probe that deserve a finding."""
         causes, self._zeroed_by = self._zeroed_by, {}
         dead_relus = {cause.origin for cause in causes.values() if cause.kind == "dead input"}
-        has_loss_left = bool(self.ledger.latest and self.ledger.latest.loss)
+        is_loss_nonzero = bool(self.ledger.latest and self.ledger.latest.loss)
         for leaf, cause in causes.items():
             if leaf not in zero or (zeros := self._zeros.get(leaf)) is None:
                 continue
@@ -199,14 +217,17 @@ class DeadGrad(Rule):
             if zeros.streak.last_ok_step:  # it had a gradient once, so it may simply have converged
                 is_fault = is_dead_relu or cause.origin.operation in _STEP_FUNCTIONS
             else:
-                is_fault = _is_fault(cause, cause.is_direct or is_dead_relu or (is_all_zero and has_loss_left))
+                # `is_direct` means that the operation acts on the leaf itself, so no other weight can change its input.
+                is_stuck = cause.is_direct or is_dead_relu or (is_all_zero and is_loss_nonzero)
+                is_fault = _is_fault(cause, is_stuck)
             if is_fault:
                 zeros.cause = cause
 
     def _probe(self, leaves: set[Leaf]) -> None:
         """Have the passes of the next update traced, to find what makes these leaves' gradients zero."""
         self._probes.update(leaves)
-        passes = max(2, self.ledger.backwards // max(self.ledger.updates, 1)) + self._other_models()
+        passes_per_update = self.ledger.backwards // max(self.ledger.updates, 1)
+        passes = max(2, passes_per_update) + self._other_models()
         self.ask(Measurement.FORWARD_TRACE, leaves, passes, Purpose.ZEROS)
         self.ask(Measurement.VALUES, passes=passes, purpose=Purpose.ZEROS)
 
@@ -216,52 +237,58 @@ class DeadGrad(Rule):
         for leaf in event.leaves:
             self._probes.pop(leaf, None)
             self._streaks.pop(leaf, None)
-            if leaf in self._zeros and (not self._zeros[leaf].cause or len(self._zeros) > 10_000):
+            if leaf in self._zeros and (not self._zeros[leaf].cause or len(self._zeros) > _MOST_KEPT):
                 del self._zeros[leaf]
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Give a draft for each line that makes zeros.
+        """Yield a draft for each line that makes zeros.
 
         Leaves are left out if the program writes to their `.grad` more often than it clears it.
         """
         causes = {leaf: zeros.cause for leaf, zeros in self._zeros.items() if zeros.cause}
         if self._has_seen_a_gradient:  # then a weight or mask of zero is a choice
             causes = {leaf: cause for leaf, cause in causes.items() if cause.kind != "factor"}
-        cohorts = (
-            cohort for cohort in self.ledger.cohorts() if causes and cohort.counts.writes <= cohort.counts.clears
-        )
+        if not causes:
+            return
+        cohorts = (cohort for cohort in self.ledger.cohorts() if cohort.counts.writes <= cohort.counts.clears)
         dead = {leaf: cohort for cohort in cohorts for leaf in cohort.leaves if leaf in causes}
         for leaves in grouped(dead, lambda leaf: causes[leaf].origin.site.file_line).values():
             leaves.sort(key=lambda leaf: leaf.order)
-            first, zeros = dead[leaves[0]], self._zeros[leaves[0]]
-            draft = self._draft(leaves, first, causes[leaves[0]])
-            if not zeros.streak.last_ok_step or causes[leaves[0]].origin.operation in _STEP_FUNCTIONS:
+            cohort = dead[leaves[0]]
+            zeros = self._zeros[leaves[0]]
+            cause = causes[leaves[0]]
+            draft = self._draft(leaves, cohort, cause)
+            if not zeros.streak.last_ok_step or cause.origin.operation in _STEP_FUNCTIONS:
                 yield draft
-            elif first.counts.updates - zeros.updates_before >= _LEAST_DEAD:
-                yield self._as_death(draft, first)
+            elif cohort.counts.updates - zeros.updates_before >= _LEAST_UPDATES_DEAD:
+                yield self._as_dead_layer(draft, cohort)
 
-    def _as_death(self, draft: Draft, first: Cohort) -> Draft:
-        """Reword the draft for a layer that trained at first and then died, and add what changed at that time."""
-        draft.message, draft.help = (
-            f"a layer of ReLUs has died, so the gradient of {TENSOR_NAMES} is exactly zero",
-            _DIED,
-        )
-        models = first.optimizers or [first.hand_model]
+    def _as_dead_layer(self, draft: Draft, first: Cohort) -> Draft:
+        """Reword the draft for a layer that trained at first and then died, and add what changed at that time.
+
+        It is only a note if the layer is a small part of its model, or if other trials of a sweep have trained.
+        """
+        draft.message = f"a layer of ReLUs has died, so the gradient of {TENSOR_NAMES} is exactly zero"
+        draft.help = _DEAD_RELU_ADVICE
+        models = first.optimizers or [first.hand_model]  # the second stands for weights that are updated by hand
         curve = next((loss for loss in reversed(self.ledger.losses()) if loss.model in models), None)
         if curve:
             began = curves.onset(self.ledger, curve, draft.first_step, draft.last_ok_step)
-            draft.lines, draft.values = began.lines + draft.lines, began.values
+            draft.lines = began.lines + draft.lines
+            draft.values = began.values
             is_small = sum(leaf.size for leaf in draft.leaves) < _SMALL_SHARE * sum(leaf.size for leaf in curve.leaves)
             draft.severity = "note" if is_small or curves.is_one_trial(self.ledger, curve) else None
         return draft
 
     def _draft(self, leaves: list[Leaf], first: Cohort, cause: Zeroing) -> Draft:
         """Describe the leaves that one line leaves without a gradient. `first` is the cohort of the first of them."""
-        zeros, origin = self._zeros[leaves[0]], cause.origin
-        streak, updates = zeros.streak, first.counts.updates - zeros.updates_before
+        zeros = self._zeros[leaves[0]]
+        streak = zeros.streak
+        origin = cause.origin
+        updates = first.counts.updates - zeros.updates_before
         backward = first.latest.backward.site if first.latest.backward else NOWHERE
         flat = f"the backward of `{origin.operation}` turns the gradient into zeros"
-        advice = next((text for kinds, text in _ADVICE if origin.operation in kinds), _ADVICE[0][1])
+        advice = next((text for kinds, text in _ADVICE if origin.operation in kinds), _DEFAULT_ADVICE)
         reason, advice = _BY_KIND.get(cause.kind, (flat, advice))
         lines = [
             TraceLine("made", reason, origin.site, is_inferred=origin.is_inferred),
@@ -271,9 +298,11 @@ class DeadGrad(Rule):
         message = f"the gradient of {TENSOR_NAMES} is exactly zero every time" + (" now" if streak.last_ok_step else "")
         severity: Severity | None = None if self._has_seen_a_gradient else "error"
         if cause.kind == "constant input" and self._has_seen_a_gradient:
-            message, severity = f"the input of {TENSOR_NAMES} is all zeros, so the gradient is too", "note"
+            message = f"the input of {TENSOR_NAMES} is all zeros, so the gradient is too"
+            severity = "note"
         elif cause.works_elsewhere and origin.operation in _SOFTMAXES:
-            advice, severity = "this line passes gradient in its other calls: freeze what this one leaves idle", "note"
+            advice = "this line passes gradient in its other calls: freeze what this one leaves idle"
+            severity = "note"
         was_always_checked = not streak.last_ok_step and streak.count >= first.counts.backwards
         return Draft(
             origin.site if origin.site.line else backward,
@@ -293,11 +322,13 @@ class DeadGrad(Rule):
 
 
 def _is_fault(cause: Zeroing, is_stuck: bool) -> bool:
-    """Tell whether this cause of a gradient that has always been zero deserves a finding.
+    """Return whether this cause of a gradient that has always been zero deserves a finding.
 
-    Of the `_GATES`, only two do: a clamp whose leaf starts out of range, and a ReLU that `is_stuck`, which means that
-    nothing can move its input back above zero.
+    Every cause does, except one of the `_GATES` whose derivative is zero. Two of those still do: a clamp whose leaf
+    starts out of range, and a ReLU that `is_stuck`, which means that nothing can move its input back above zero.
     """
     operation = cause.origin.operation
+    if cause.kind != "flat" or not operation.startswith(_GATES):
+        return True
     is_clamped = cause.is_direct and operation.startswith(("Clamp", "Hardtanh"))
-    return cause.kind != "flat" or not operation.startswith(_GATES) or (is_stuck and operation == "Relu") or is_clamped
+    return is_clamped or (is_stuck and operation == "Relu")

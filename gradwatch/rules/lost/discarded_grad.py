@@ -1,12 +1,14 @@
-"""This module holds the rule `discarded-grad`: a backward pass's gradient is cleared or overwritten before it is
-applied.
+"""This module holds the rule `discarded-grad`: a pass's gradient is cleared or overwritten before it is applied.
 
-Correct programs throw a pass away now and then, in a warm-up or for a bad batch. So the rule collects the wasted passes
-of each `backward()` line, and reports them only if the waste recurs until the present: in an unbroken run, with a fixed
-period, or in most passes. It also reports a model of which no pass was ever applied. A pass that `zero_grad()` takes
-from only some tensors before their step counts too, but only in an unbroken run. `rules/engine/runner.py` calls the
-methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+Correct programs throw a backward pass away now and then, in a warm-up or for a bad batch. So the rule collects the
+wasted passes of each `backward()` line, and reports them only if the waste recurs until the present: in an unbroken
+run, with a fixed period, or in most passes. It also reports a model of which no pass was ever applied. A pass that
+`zero_grad()` takes from only some tensors before their step counts too, but only in an unbroken run.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` each time that it collects findings. A *draft* is
+a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. A pass's `source`
+sums up its `backward()` line, and `source.update` is the latest update that applied that line's gradient. A pass's
+`serial` is its number among the passes of that line, from 1.
 """
 
 from __future__ import annotations
@@ -27,10 +29,17 @@ from gradwatch.model.subjects import NOWHERE, Leaf, Line, Site
 from gradwatch.rules.common.queries import leaves_in
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
-_LONG_RUN = 24
-"""This many wasted passes are needed for a finding while the run goes on, unless it is an error from the line's first
-pass. A waste that concerns only some tensors needs as many in a row, unless it began with that pass."""
+_MIN_COUNT_LIVE = 24
+"""While the run goes on, a finding waits for this many wasted passes, so that a warm-up can end first."""
+_FEWEST_FROM_START = 2
+"""This many wasted passes in a row are enough if they begin with the line's first. An error is then shown at once."""
 _FEWEST_IN_A_ROW = 3
+"""A run that begins later needs this many."""
+_FEWEST_PARTIAL = 24
+"""It needs this many if the passes were wasted for only some tensors."""
+_MOST_RUNS = 13
+"""This many of a line's latest runs are kept, to look for a period."""
+_PRUNE_EVERY = 64
 _MOST_SITES = 512
 _SMALL_SHARE = 0.1
 """To waste at most this share of a line's passes, such as the micro-batch left over in each epoch, is a note."""
@@ -53,18 +62,25 @@ class _Waste:
     source: BackwardSite
     is_partial: bool
     """This tells whether those passes were wasted only for some tensors, and applied to others."""
-    runs: deque[_Run] = field(default_factory=lambda: deque(maxlen=13))
+    runs: deque[_Run] = field(default_factory=lambda: deque(maxlen=_MOST_RUNS))
     leaves: dict[Leaf, None] = field(default_factory=dict)
     first: _Run | None = None
+    """This is the earliest run, which may have dropped out of `runs`."""
     count: int = 0
+    """This counts all the wasted passes."""
     outliers: int = 0
-    """This counts the wasted passes whose loss was far above those that were applied, as a guard's would be."""
-    steps: int = 0
+    """This counts the wasted passes whose loss was over twice that of the applied ones, as when a bad batch is skipped.
+    """
+    during_training: int = 0
     """This counts the wasted passes that came during training, and not in a warm-up before or between the steps."""
     last_step: int = 0
+    """The latest wasted pass belongs to this step."""
 
     def recurring(self) -> tuple[_Run, int] | None:
-        """Give the run since which the waste has recurred and the passes wasted since, or `None` if it has not."""
+        """Return the run since which the waste has recurred, and the number of passes wasted from there on.
+
+        Return `None` if it has not recurred, has stopped, or concerns only `outliers`.
+        """
         if self.first is None or self.outliers == self.count:
             return None
         latest = self.runs[-1]
@@ -72,13 +88,13 @@ class _Waste:
         if not self.is_partial and len(self.runs) > 1 and self._has_pattern(self.first, passes_since):
             return self.first, self.count
         length = latest.last - latest.first + 1
-        fewest = _LONG_RUN if self.is_partial else _FEWEST_IN_A_ROW
+        fewest = _FEWEST_PARTIAL if self.is_partial else _FEWEST_IN_A_ROW
         if latest.first == 1:
-            fewest = 2
+            fewest = _FEWEST_FROM_START
         return (latest, length) if length >= fewest and passes_since <= 1 else None
 
     def _has_pattern(self, first: _Run, passes_since: int) -> bool:
-        """Tell whether the runs come regularly or cover most passes, and the next one is not overdue."""
+        """Return whether the runs come regularly or cover most passes, and the next one is not overdue."""
         runs = list(self.runs)
         gaps = [later.first - earlier.first for earlier, later in itertools.pairwise(runs)]
         # In a very short program, two runs that end at passes n and 2n have to do.
@@ -86,8 +102,10 @@ class _Waste:
         # The gaps may repeat in a cycle of up to three, where the end of an epoch shifts them.
         recent = gaps[-8:]
         is_periodic = any(len(gaps) >= 3 * cycle - 1 and recent[cycle:] == recent[:-cycle] for cycle in (1, 2, 3))
-        is_most = self.count >= 6 and 3 * self.count >= 2 * (self.source.passes - first.first + 1)
-        return (is_from_start or is_periodic or is_most) and passes_since <= max(gaps[-3:]) + 1
+        passes = self.source.passes - first.first + 1
+        is_two_thirds = self.count >= 6 and 3 * self.count >= 2 * passes
+        is_overdue = passes_since > max(gaps[-3:]) + 1
+        return (is_from_start or is_periodic or is_two_thirds) and not is_overdue
 
 
 class DiscardedGrad(Rule):
@@ -137,8 +155,8 @@ class DiscardedGrad(Rule):
         """Count a pass of which nothing was used, unless it is an evaluation, on a line that never trains."""
         backward = fact.backward
         if backward.source.update or not backward.began.is_evaluating:
-            drop = backward.drops[0]
-            self._count(backward, [dropped.cohort for dropped in backward.drops], drop.site, drop.overwrites)
+            drop = backward.drops[0]  # the first clear or assignment that threw its gradient away
+            self._count(backward, [dropped.cohort for dropped in backward.drops], drop.site, overwrites=drop.overwrites)
 
     @on(Skipped)
     def skipped(self, fact: Skipped) -> None:
@@ -148,15 +166,17 @@ class DiscardedGrad(Rule):
             return
         reached = (cohort for cohort in fact.cohorts if cohort.latest.backward is latest)
         if cleared := [cohort for cohort in reached if cohort.grad.was_dropped and cohort.latest.is_clear_by_zero_grad]:
-            site, is_partial = cleared[0].latest.clear or NOWHERE, latest.holder_count > 0 or latest.is_applied
+            site = cleared[0].latest.clear or NOWHERE
+            is_partial = latest.holder_count > 0 or latest.is_applied  # other tensors hold or have used its gradient
             self._count(latest, cleared, site, step=fact.update, is_partial=is_partial)
 
     @on(Moved)
     def moved(self, fact: Moved) -> None:
         """Count a pass whose update by hand applies only the zeros of a clear."""
-        cohort, grad, latest = fact.cohort, fact.cohort.grad, fact.cohort.latest
+        cohort = fact.cohort
+        grad, latest = cohort.grad, cohort.latest
         if grad.was_dropped and grad.is_zero and grad.read_at and latest.backward and not cohort.optimizers:
-            update = Update(None, grad.read_at, self.ledger.step)
+            update = Update(owner=None, site=grad.read_at, step=self.ledger.step)
             self._count(latest.backward, [cohort], latest.clear or NOWHERE, step=update)
 
     def _count(
@@ -168,10 +188,13 @@ class DiscardedGrad(Rule):
         step: Update | None = None,
         is_partial: bool = False,
     ) -> None:
-        """Add a pass to its line's waste, once. `site` cleared or overwrote it, and `step` then found
-        nothing to apply.
+        """Add a pass to its line's waste, once.
+
+        `site` is the line that cleared or overwrote it. `step` is the update that then found nothing to apply, if one
+        has.
         """
-        if (waste := self._wastes.get(key := (backward.site, is_partial))) is None:
+        key = backward.site, is_partial
+        if (waste := self._wastes.get(key)) is None:
             if len(self._wastes) >= _MOST_SITES:
                 return
             waste = self._wastes[key] = _Waste(backward.source, is_partial)
@@ -184,7 +207,8 @@ class DiscardedGrad(Rule):
         else:
             make = functools.partial(_draft, backward, cohorts[0], site, overwrites, None if is_partial else step)
             waste.runs.append(_Run(backward.serial, backward.serial, make))
-        waste.first, waste.count = waste.first or waste.runs[0], waste.count + 1
+        waste.first = waste.first or waste.runs[0]
+        waste.count += 1
         # Until these tensors have been updated, the line's usual loss is that of another model.
         has_trained = backward.is_applied or any(cohort.counts.updates for cohort in cohorts)
         if has_trained and 0 < 2 * backward.source.usual_loss < abs(backward.loss or 0.0):
@@ -195,30 +219,38 @@ class DiscardedGrad(Rule):
             or backward.source.update
             or (backward.step != waste.last_step and any(cohort.is_stepped for cohort in cohorts))
         ):
-            waste.steps += 1
+            waste.during_training += 1
         waste.last_step = backward.step
-        self.outbox.should_publish |= waste.count in (2, 3)
-        if waste.count % 64 == 0:
+        self.outbox.should_publish |= waste.count in (_FEWEST_FROM_START, _FEWEST_IN_A_ROW)
+        if waste.count % _PRUNE_EVERY == 0:
             self.drop_freed_duplicates(waste.leaves)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Give one draft for each `backward()` line that trains, and whose waste recurs."""
+        """Return one draft for each `backward()` line that trains, and whose waste recurs.
+
+        `is_cut_short` means that the program was stopped from outside.
+        """
         drafts: dict[Line, Draft] = {}
         for waste in self._wastes.values():
-            if (waste.source.update or waste.steps > 1) and (found := waste.recurring() or self._whole_training(waste)):
-                place, (run, count) = waste.source.site.file_line, found
-                draft = drafts.setdefault(place, run.make())
-                draft.leaves.update(waste.leaves)
-                draft.count += count
-                total = sum(source.passes for source in self.ledger.sites() if source.site.file_line == place)
-                draft.evidence = (
-                    f"{draft.count} of {counted(max(total, draft.count), 'backward pass')} from that line went unused"
-                )
-                if draft.severity is None and count <= _SMALL_SHARE * (waste.source.passes - run.first + 1):
-                    draft.severity = "note"
-                if waste.is_partial:
-                    draft.evidence += " for these tensors"
-                    draft.severity = "note" if is_cut_short else None  # a warm-up that had not ended looks the same
+            is_training = waste.source.update or waste.during_training > 1
+            if not is_training:
+                continue
+            recurrence = waste.recurring() or self._whole_training(waste)
+            if recurrence is None:
+                continue
+            run, count = recurrence
+            line = waste.source.site.file_line
+            draft = drafts.setdefault(line, run.make())
+            draft.leaves.update(waste.leaves)
+            draft.count += count
+            total = sum(source.passes for source in self.ledger.sites() if source.site.file_line == line)
+            passes = counted(max(total, draft.count), "backward pass")
+            draft.evidence = f"{draft.count} of {passes} from that line went unused"
+            if draft.severity is None and count <= _SMALL_SHARE * (waste.source.passes - run.first + 1):
+                draft.severity = "note"
+            if waste.is_partial:
+                draft.evidence += " for these tensors"
+                draft.severity = "note" if is_cut_short else None  # a warm-up that had not ended looks the same
         return iter(drafts.values())
 
     def _whole_training(self, waste: _Waste) -> tuple[_Run, int] | None:
@@ -239,7 +271,8 @@ def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: U
 
     Such a step, or an overwrite, makes it an error.
     """
-    verb, update = "overwritten" if overwrites else "cleared", step or cohort.latest.update
+    verb = "overwritten" if overwrites else "cleared"
+    update = step or cohort.latest.update
     update_site = update.site if update else None
     if not update and cohort.optimizers:
         update_site = cohort.optimizers[-1].last_step
@@ -265,5 +298,5 @@ def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: U
         lines,
         severity="error" if is_error else None,
         fix=fixes.AddToGrad(site) if overwrites else fixes.MoveClear(site, backward.site, update_site),
-        min_count_to_report_live=2 if is_error and backward.serial == 1 else _LONG_RUN,
+        min_count_to_report_live=_FEWEST_FROM_START if is_error and backward.serial == 1 else _MIN_COUNT_LIVE,
     )

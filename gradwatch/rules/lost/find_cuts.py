@@ -3,6 +3,10 @@
 A forward trace (`model/trace.py`) lists the operations of a forward pass as plain data. A leaf may be unused, its
 result may be dropped, or a *cut* such as `detach()` may lie between it and the loss; `common/flow.py` finds the cuts.
 `missing-grad` calls `find_cuts`, and `gradwatch.why` calls `why_unreached`.
+
+A set of leaves is held as an integer with one bit for each. The `Sources` of a tensor are the leaves that its graph
+leads to (`live`), and the cuts that its value came through. A cut *escapes* if its value became a Python number or an
+array, whose further use a trace cannot see.
 """
 
 from __future__ import annotations
@@ -17,39 +21,48 @@ from gradwatch.rules.common.flow import Cut, Flow, LeafBits, Sources
 
 
 def find_cuts(trace: ForwardTrace) -> Iterator[CutTraced]:
-    """Say what became of the leaves that the trace was asked about, for each whole step that it covers."""
+    """Yield the likeliest cause for each group of the leaves that the trace was asked about, at each whole step in
+    it."""
     flow = Flow([*trace.asked, *trace.trained])
     dead_ends = _DeadEnds(trace, flow)
     passes: list[tuple[Backward, Sources]] = []
-    for place, record in enumerate(trace.records):
+    for index, record in enumerate(trace.records):
         if isinstance(record, Operation):
             dead_ends.follow(record)
             flow.follow(record)
         elif isinstance(record, ModuleCall):
-            dead_ends.module_called(record, place)
+            dead_ends.module_called(record, index)
         elif isinstance(record, Backward):
             passes.append((record, flow.joint_sources(record.outputs)))
-        elif isinstance(record, StepTraced) and place >= trace.start:
-            yield from _fates(record, passes, flow, dead_ends, trace.files)
+        elif isinstance(record, StepTraced) and index >= trace.start:
+            yield from _causes_in_step(record, passes, flow, dead_ends, trace.files)
 
 
-def _fates(
+def _causes_in_step(
     step: StepTraced, passes: list[tuple[Backward, Sources]], flow: Flow, dead_ends: _DeadEnds, files: Sequence[str]
 ) -> Iterator[CutTraced]:
     """Group a step's leaves by their likeliest cut. `passes` holds each backward pass with its loss's sources."""
+    # For each cut, this is the number of the latest pass whose loss came through it.
     latest_loss = {cut: number for number, (_, loss) in enumerate(passes, 1) for cut in loss.cuts}
     smooth = {cut for _, loss in passes for cut in loss.smooth_cuts}
 
     def is_choice(cut: Cut) -> bool:
-        """Tell whether the result of a `no_grad` block reaches the loss only as indices or a mask."""
+        """Return whether the result of a `no_grad` block reaches the loss only as indices or a mask."""
         return cut.operation == "no_grad" and cut not in smooth
 
     def is_suspect(cut: Cut) -> bool:
-        """Tell whether a loss was computed from the cut, or may have been, through a number that no trace follows."""
+        """Return whether a loss was computed from the cut, or may have been, through a number that no trace follows.
+
+        A cut of a graph that `backward()` had already gone through, as in `loss.item()`, is no suspect.
+        """
         return not cut.freed_at and (cut in latest_loss or (bool(cut.escape) and cut.operation != "no_grad"))
 
     def rank(cut: Cut) -> tuple[bool, int, int, int]:
-        """Put first the cuts that a loss is known to come from, and of equal ones the latest."""
+        """Return a sort key that is higher for a likelier cut.
+
+        Those that a loss is known to come from rank highest: first by not being a mere choice, and then by the later
+        loss. The others rank by how directly they escape. Ties go to the cut that ran last.
+        """
         if cut in latest_loss:
             return True, not is_choice(cut), latest_loss[cut], cut.order
         return False, cut.escape, 0, cut.order
@@ -57,22 +70,25 @@ def _fates(
     cuts = sorted(filter(is_suspect, flow.cuts.values()), key=rank, reverse=True)
     reached = flow.bits_of(leaf for backward, _ in passes for leaf in backward.leaves)
     # If the trace saw no use even of the leaves that got a gradient, the forward pass ran on other threads.
-    is_out_of_sight = bool(reached) and not reached & flow.used
+    ran_on_other_threads = bool(reached) and not reached & flow.used
     groups: dict[tuple[Cut | None, bool, Site | None], list[Leaf]] = {}
     for leaf in sorted(step.leaves, key=lambda leaf: leaf.order):
         bit = flow.bits[leaf]
         best = next((cut for cut in cuts if cut.leaves & bit), None)
-        groups.setdefault((best, bool(flow.used & bit), dead_ends.site_of(bit)), []).append(leaf)
+        is_used = bool(flow.used & bit)
+        groups.setdefault((best, is_used, dead_ends.site_of(bit)), []).append(leaf)
     for (best, is_used, dead_end), leaves in groups.items():
         if best:
             yield CutTraced(tuple(leaves), best.origin(), is_used, dead_end, is_choice(best))
-        elif is_used and not step.skipped.isdisjoint(leaves):
+        elif is_used and not step.skipped.isdisjoint(leaves):  # the step found no `.grad` on some of them
             # A trace cannot see `nn.Parameter(h)` or `Variable(h)` cut the graph, so look for one in the source.
             last_pass, _ = passes[-1]
             guess = inference.likely_cut(last_pass.site, files, (), ("Parameter", "Variable"))
-            yield CutTraced(tuple(leaves), guess, True, dead_end)
+            yield CutTraced(tuple(leaves), guess, is_used=True, dead_end=dead_end)
+        elif ran_on_other_threads and not is_used:
+            yield CutTraced(tuple(leaves), cut=None, is_used=None, dead_end=dead_end)
         else:
-            yield CutTraced(tuple(leaves), None, None if is_out_of_sight and not is_used else is_used, dead_end)
+            yield CutTraced(tuple(leaves), cut=None, is_used=is_used, dead_end=dead_end)
 
 
 def why_unreached(leaf: Leaf, records: Iterable[Record], loss: Value, has_hidden_leaves: bool) -> Cause:
@@ -107,8 +123,10 @@ class _DeadEnds:
     def __init__(self, trace: ForwardTrace, flow: Flow) -> None:
         self._trace, self._flow = trace, flow
         self._suspects = flow.bits_of(trace.asked)
-        self._died = self._escaped = 0
-        """These suspects have had no result left when they were judged, and these have had one."""
+        self._without_results: LeafBits = 0
+        """Nothing made from these suspects was alive, at some time when they were judged."""
+        self._with_results: LeafBits = 0
+        """Something made from these was."""
         self._first_uses: dict[LeafBits, Site] = {}
         self._calls: list[LeafBits] = []
         """For each running module, this has the leaves that it has used, less the suspects that an inner one has
@@ -130,23 +148,25 @@ class _DeadEnds:
         if suspects := self._flow.joint_sources(operation.inputs).live & self._suspects:
             self._results += ((result, suspects) for result in results)
 
-    def module_called(self, call: ModuleCall, place: int) -> None:
-        """Note that a module begins or returns, at the index `place` of the trace. On a return, judge its suspects."""
+    def module_called(self, call: ModuleCall, index: int) -> None:
+        """Note that a module begins or returns, at this index of the trace. On a return, judge its suspects."""
         if not call.is_returning:
             self._calls.append(0)
             return
         used = self._calls.pop() if self._calls else 0
         if (suspects := used & self._suspects) and used != suspects:
-            self._results = [(result, bits) for result, bits in self._results if self._trace.is_alive(result, place)]
+            self._results = [(result, bits) for result, bits in self._results if self._trace.is_alive(result, index)]
             alive = 0
             for _, bits in self._results:
                 alive |= bits
-            self._died |= suspects & ~alive
-            self._escaped |= suspects & alive
+            self._without_results |= suspects & ~alive
+            self._with_results |= suspects & alive
             used &= ~suspects
         if self._calls:
             self._calls[-1] |= used
 
     def site_of(self, bit: LeafBits) -> Site | None:
-        """Give the line that uses the leaf, if all that was made from it has died there."""
-        return self._first_uses.get(bit) if bit & self._died & ~self._escaped else None
+        """Return the first line that used the leaf if its results were dropped each time that it was judged, or else
+        `None`.
+        """
+        return self._first_uses.get(bit) if bit & self._without_results & ~self._with_results else None

@@ -1,8 +1,11 @@
 """This module finds the operation that turns a leaf tensor's gradient into zeros, for `dead-grad` and `gradwatch.why`.
 
 `find_zeroings` reads a `ZerosChecked` (`model/zeros.py`): one pass's autograd graph, with the nodes that were given a
-gradient and passed on zeros. Nodes are known by their index, and a node's *children* lie nearer the leaves. Where the
-cause is an input of zeros, `find_computed_zeros` looks in a forward trace for the line that made it.
+gradient and passed on zeros. Nodes are known by their index, and a node's *children* lie *below* it, nearer the leaves.
+`check.zeroed` maps each node that was given a gradient to the children that got zeros from it.
+
+Where the cause is an input of zeros, `find_computed_zeros` looks for the line that made it in a forward trace, which
+lists the operations of a forward pass as plain data.
 """
 
 from __future__ import annotations
@@ -38,7 +41,7 @@ class Zeroing(NamedTuple):
 
 
 def find_zeroings(check: ZerosChecked) -> dict[Leaf, Zeroing]:
-    """Give a cause for each leaf that lies below a node which passed on zeros.
+    """Return a cause for each leaf that lies below a node which passed on zeros.
 
     Such a leaf may still get a gradient by another path, so the caller must know that its `.grad` is all zeros. A
     constant factor is the cause only where there is no other.
@@ -50,21 +53,22 @@ def find_zeroings(check: ZerosChecked) -> dict[Leaf, Zeroing]:
     causes: dict[Leaf, Zeroing] = {}
     for is_factor in (True, False):  # the second round overrides the first
         seen: set[int] = set()
-        for cause, first in edges:
-            if _is_constant_factor(check, cause) == is_factor and first not in seen:
+        for cause, child in edges:
+            if _is_constant_factor(check, cause) == is_factor and child not in seen:
                 zeroing = _explain(check, cause, dead_relus)
-                for index in _below(check, first, seen):
+                for index in _below(check, child, seen):
                     if leaf := check.nodes[index].leaf:
-                        causes[leaf] = zeroing._replace(is_direct=index == first)
+                        causes[leaf] = zeroing._replace(is_direct=index == child)
     return causes
 
 
 def _cancels_in_bias(check: ZerosChecked, cause: int, child: int) -> bool:
-    """Tell whether a bias got zeros while another input did not, so that its terms merely summed to zero."""
+    """Return whether a bias got zeros while another input did not, so that its terms merely summed to zero."""
     return check.nodes[child].is_vector and len(check.zeroed[cause]) < len(check.nodes[cause].children)
 
 
 def _is_constant_factor(check: ZerosChecked, index: int) -> bool:
+    """Return whether the node is a product of which only one operand requires a gradient."""
     return check.nodes[index].operation == "Mul" and len(check.nodes[index].children) == 1
 
 
@@ -76,7 +80,8 @@ def _explain(check: ZerosChecked, cause: int, dead_relus: set[int]) -> Zeroing:
     if _is_constant_factor(check, cause):
         return Zeroing(origin, "factor")
     may_be_dead = dead_relus and (origin.operation in PRODUCTS or cause in dead_relus)
-    if dead := may_be_dead and dead_relus.intersection(_below(check, cause, set())):
+    dead = dead_relus.intersection(_below(check, cause, set())) if may_be_dead else set()
+    if dead:
         earliest = min(dead, key=lambda index: check.nodes[index].number)
         return Zeroing(check.origins[earliest], "flat" if cause in dead else "dead input")
     # These nodes were given a gradient, and passed zeros to none of their children.
@@ -88,7 +93,7 @@ def _explain(check: ZerosChecked, cause: int, dead_relus: set[int]) -> Zeroing:
 
 
 def _below(check: ZerosChecked, top: int, seen: set[int]) -> Iterator[int]:
-    """Give the node and all that it was computed from, leaving out those already `seen`."""
+    """Yield the node and all that it was computed from, and add them to `seen`. Skip those that are in it."""
     waiting = [top]
     while waiting:
         if (index := waiting.pop()) not in seen:
@@ -102,19 +107,21 @@ def find_computed_zeros(trace: ForwardTrace) -> dict[TensorId, Site]:
 
     Zeros that are computed from such a tensor get the same line. A view is listed under its base tensor.
     """
-    found: dict[TensorId, Site] = {}
+    zero_sites: dict[TensorId, Site] = {}
     nonzero: set[TensorId] = set()
     for operation in trace.operations():
         if not operation.are_zero or operation.name in ("zero_", "fill_"):
             continue
-        first, (is_first_zero, *are_outputs_zero) = operation.inputs[0], operation.are_zero
+        first = operation.inputs[0]
+        is_first_zero, *are_outputs_zero = operation.are_zero
         for output, is_zero in zip(operation.outputs, are_outputs_zero):
             if output.requires_grad:
                 continue
             if not is_zero:
                 nonzero.add(output.base)
-            elif site := next((found[value.base] for value in operation.inputs if value.base in found), None):
-                found[output.base] = site
+            elif site := next((zero_sites[value.base] for value in operation.inputs if value.base in zero_sites), None):
+                zero_sites[output.base] = site
             elif not is_first_zero or (output.id == first.id and output.base in nonzero):
-                found[output.base] = operation.site
-    return found
+                # In place, the input is the output, so only an earlier operation can show that it was not zero.
+                zero_sites[output.base] = operation.site
+    return zero_sites

@@ -6,8 +6,11 @@ It checks for a learning rate of zero itself, and passes its events on to a help
 - `resets.py`: the program keeps putting the weights back to their first values.
 - `overwrites.py`: the program keeps taking them most of the way back.
 
-`rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
-the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+The engine calls the `@on` methods as the program runs, and `verdicts` each time that it collects findings. A step at a
+learning rate of zero is never *routine*, so `skip_routine` misses none. A *sampled* step is one of the few at which the
+observer compares the weights. A *draft* is a finding in the making. A *cohort* is the ledger's record of leaf tensors
+that share one history. Its *pending* passes are the `backward()` calls whose gradient no update has applied yet. An
+update's *owner* is its optimizer.
 """
 
 from __future__ import annotations
@@ -27,6 +30,9 @@ from gradwatch.rules.engine.streaks import Streak, Streaks
 from gradwatch.rules.lost.overwrites import Overwrites
 from gradwatch.rules.lost.resets import Resets
 from gradwatch.rules.lost.rounding import Rounding
+
+_FEWEST_ZERO_LR_STEPS = 4
+"""Fewer steps than this at a learning rate of zero may be only the start of a warm-up or the end of a decay."""
 
 
 class LostUpdate(Rule):
@@ -68,18 +74,22 @@ class LostUpdate(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._zero_lr = Streaks[OptimizerRecord]()
-        """This counts the latest steps of each optimizer whose `lr` is zero now."""
+        """For each optimizer whose latest step had an `lr` of zero, this counts such steps in a row."""
         self._moving: set[Leaf] = set()
         """A sampled step has been seen to change each of these."""
         self._rounding = Rounding(self, self._moving)
         self._resets = Resets(self, self._moving)
         self._overwrites = Overwrites(self)
         self._overwritten = self._overwrites.followed
-        """`unless_nonempty` needs this as an attribute of the rule."""
+        """This holds the optimizers whose every step `_overwrites` needs. `unless_nonempty` can name only attributes of
+        the rule.
+        """
 
     @on(Applied, skip_routine=True, unless_nonempty=("_zero_lr", "_overwritten"))
     def applied(self, fact: Applied) -> None:
-        """Count a step at a learning rate of zero, or end that count."""
+        """Count a step at a learning rate of zero, or end that count. Pass the step on to `_overwrites` if that follows
+        it.
+        """
         if not fact.step or not (optimizer := fact.update.owner):
             return
         if fact.step.lr == 0 and fact.cohorts:
@@ -91,7 +101,7 @@ class LostUpdate(Rule):
 
     @on(StepChecked)
     def checked(self, event: StepChecked) -> None:
-        """Take the comparison of the weights before and after a sampled step."""
+        """Pass on the comparison of the weights before and after a sampled step, and note which have changed."""
         optimizer = self.ledger.record_of(event.optimizer)
         if event.moved:
             self._zero_lr.pop(optimizer, None)  # it ignores `lr`, and chooses its own step size
@@ -106,7 +116,8 @@ class LostUpdate(Rule):
     @on(Moved)
     def moved(self, fact: Moved) -> None:
         """Pass on a write to the weights outside any step."""
-        cohort, update = fact.cohort, fact.cohort.latest.update
+        cohort = fact.cohort
+        update = cohort.latest.update
         self._resets.moved(fact)
         if update and update.owner and not fact.is_reset and not cohort.grad.pending:
             self._overwrites.written(cohort, update.owner)
@@ -124,8 +135,13 @@ class LostUpdate(Rule):
         self._resets.forget(event.leaves)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Yield the drafts about a learning rate of zero, and those of the three helpers.
+
+        If the run was stopped from outside (`is_cut_short`) and every step so far had an `lr` of zero, a warm-up may
+        have been about to begin, and that is not reported.
+        """
         for optimizer, streak in self._zero_lr.items():
-            if streak.count < optimizer.steps or not is_cut_short:  # otherwise a warm-up may be about to begin
+            if streak.count < optimizer.steps or not is_cut_short:
                 yield self._draft_zero_lr(optimizer, streak)
         yield from self._rounding.drafts()
         yield from self._overwrites.drafts()
@@ -137,8 +153,10 @@ class LostUpdate(Rule):
         The end of the run reports them if they are a quarter of its steps and at least four. `PROVISIONAL_AFTER` of
         them are always enough.
         """
-        step, is_late = streak.first_step, streak.count < optimizer.steps
-        since, advice = "", "set a learning rate above zero"
+        step = streak.first_step
+        is_late = streak.count < optimizer.steps
+        since = ""
+        advice = "set a learning rate above zero"
         if is_late:
             since = f" from step {step} on"
             advice = "make the schedule as long as the run, and step it as often as it expects"
@@ -153,12 +171,12 @@ class LostUpdate(Rule):
             step,
             [
                 TraceLine("optimizer", "the optimizer is created", optimizer.made_at),
-                TraceLine("update", "this step has a rate of zero", optimizer.last_step, step),
+                TraceLine("update", "this step has a learning rate of zero", optimizer.last_step, step),
             ],
             dict.fromkeys(trainable(self.ledger, optimizer)),
             count=streak.count,
             evidence=f"{streak.count} of {counted(optimizer.steps, 'step')} ran at a learning rate of zero",
             severity=None if is_late or has_other_model or self._moving else "error",
-            min_count_to_report_at_end=min(max(4, optimizer.steps // 4), PROVISIONAL_AFTER),
+            min_count_to_report_at_end=min(max(_FEWEST_ZERO_LR_STEPS, optimizer.steps // 4), PROVISIONAL_AFTER),
             min_count_to_report_live=PROVISIONAL_AFTER,
         )

@@ -2,12 +2,16 @@
 
 When a step skips a tensor because its `.grad` is `None`, the rule asks for a trace of the next forward pass.
 `find_cuts.py` reads from it whether the tensor is unused, or is behind a *cut* such as `detach()`. The tensor may
-*never* have had a gradient, or have lost it *late*, after training at first. One that gets a gradient on some steps, as
-an expert does, is left alone. The rule also reports frozen tensors that were meant to train, an update by hand that
-finds only zeros, and the errors from a loss without a graph or a `.grad` of `None`. `missing_grad_drafts.py` words the
-findings. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a
-finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see
-`ledger/__init__.py`.
+*never* have had a gradient, or have lost it *late*, after training at first. A late loss is reported only if a cut is
+found. A tensor that gets a gradient on some steps, as an expert does, is left alone.
+
+The rule also reports frozen tensors that were meant to train, an update by hand that finds only zeros, and the errors
+from a loss without a graph or a `.grad` of `None`. `missing_grad_drafts.py` words the findings.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` each time that it collects findings. A *draft* is
+a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. Its `streak` is the
+unbroken series of steps that have skipped it, which `is_by_clear` if it did get a gradient and lost that to a clear. A
+*move* is a change of the weights outside any `optimizer.step()`.
 """
 
 from __future__ import annotations
@@ -31,9 +35,11 @@ from gradwatch.rules.lost import missing_grad_drafts as drafts
 from gradwatch.rules.lost.find_cuts import find_cuts
 from gradwatch.rules.lost.missing_grad_drafts import Cause
 
-_LATE_TRACE = 8
+_STEPS_BEFORE_LATE_TRACE = 8
 """A tensor that trained at first is traced after this many steps without a gradient."""
 _PASSES_PER_MODEL = 32
+"""A request for a trace lasts this many backward passes for each optimizer."""
+_MOST_TRACES = 50_000
 
 
 class _ReadsOfZeros(NamedTuple):
@@ -89,6 +95,7 @@ class MissingGrad(Rule):
 
     @on(FedAgain)
     def fed_again(self, fact: FedAgain) -> None:
+        """Note the cohorts that get a gradient again after steps that skipped them."""
         for cohort in fact.cohorts:
             self._note_intermittent(cohort)
 
@@ -108,11 +115,17 @@ class MissingGrad(Rule):
         """Have skipped leaves traced: at once if they never had a gradient, and after a few steps if they lost it."""
         for cohort in fact.cohorts:
             streak = cohort.latest.streak
-            if not streak or (steps := streak.steps) not in (1, _LATE_TRACE) or cohort.is_frozen:
+            if not streak or cohort.is_frozen:
+                continue
+            steps = streak.steps
+            if steps not in (1, _STEPS_BEFORE_LATE_TRACE):
                 continue
             if steps == 1 and cohort.counts.updates and streak.steps_before:
                 self._note_intermittent(cohort)
-            is_due = steps == 1 if _is_never(cohort, streak) else steps == _LATE_TRACE and _is_late(cohort, streak)
+            if _never_had_gradient(cohort, streak):
+                is_due = steps == 1
+            else:
+                is_due = steps == _STEPS_BEFORE_LATE_TRACE and _had_gradient_regularly(cohort, streak)
             if is_due and not streak.is_by_clear:
                 self._trace(leaf for leaf in cohort.leaves if not leaf.replaced_at and leaf not in self._traces)
 
@@ -123,17 +136,19 @@ class MissingGrad(Rule):
             self._ask_for_trace()
 
     def _ask_for_trace(self) -> None:
-        """Renew the request for the waiting leaves, for long enough that all the models can take a turn, or withdraw
-        it.
-        """
-        models = max(sum(1 for _ in self.ledger.optimizers()), 1)
-        passes = _PASSES_PER_MODEL * models if self._untraced else -1
-        self.ask(Measurement.FORWARD_TRACE, self._untraced, passes, Purpose.CUTS)
+        """Renew the request for a trace of the waiting leaves, or withdraw it if there are none."""
+        if self._untraced:
+            models = max(sum(1 for _ in self.ledger.optimizers()), 1)
+            self.ask(Measurement.FORWARD_TRACE, self._untraced, _PASSES_PER_MODEL * models, Purpose.CUTS)
+        else:
+            self.withdraw(Measurement.FORWARD_TRACE, Purpose.CUTS)
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
         """Count an update by hand that reads the zeros of a clear. With no optimizer, that is how a late cut shows."""
-        cohort, grad, latest = fact.cohort, fact.cohort.grad, self.ledger.latest
+        cohort = fact.cohort
+        grad = cohort.grad
+        latest = self.ledger.latest  # the latest backward pass of the whole run
         if not grad.is_zero or grad.pending or grad.is_foreign or cohort.optimizers:
             return
         if not cohort.counts.updates or not latest or cohort.latest.backward is latest:
@@ -143,15 +158,15 @@ class MissingGrad(Rule):
             reads = _ReadsOfZeros(cohort.counts.updates, Streak())
         reads.streak.mark_seen(latest.step)
         self._reads_of_zeros.update(dict.fromkeys(cohort.leaves, reads))
-        if latest.step == reads.streak.first_step + _LATE_TRACE:
+        if latest.step == reads.streak.first_step + _STEPS_BEFORE_LATE_TRACE:
             self._trace(cohort.leaves)
 
     @on(ForwardTrace)
     def analyse(self, trace: ForwardTrace) -> None:
-        """Find the cuts in a trace, and send the results round as events, since the ledger keeps them too."""
+        """Find the cuts in a trace, and dispatch them as events, which reach `traced` and also the ledger."""
         if trace.purpose is Purpose.CUTS:
-            for finding in find_cuts(trace):
-                self.outbox.dispatch(finding)
+            for event in find_cuts(trace):
+                self.outbox.dispatch(event)
 
     @on(CutTraced)
     def traced(self, event: CutTraced) -> None:
@@ -166,22 +181,23 @@ class MissingGrad(Rule):
         if self._traces or self._reads_of_zeros:
             for leaf in event.leaves:
                 self._reads_of_zeros.pop(leaf, None)
-                if not (cohort := self.ledger.cohort_of(leaf)) or not cohort.streak or len(self._traces) > 50_000:
+                cohort = self.ledger.cohort_of(leaf)
+                if not cohort or not cohort.streak or len(self._traces) > _MOST_TRACES:
                     self._traces.pop(leaf, None)
 
     @on(NoGradient)
     def crashed(self, event: NoGradient) -> None:
-        """Count an error from a loss without a graph, or from a `.grad` of `None`. It is a note while the program has
-        caught it.
+        """Count an error from a loss without a graph, or from a `.grad` of `None`. It is a note if the program catches
+        it.
         """
         draft = self.count_fault(event.site.file_line, [], lambda: drafts.crash(event, self.ledger.step))
         draft.severity = "error" if event.is_fatal else "note"
-        draft.related.update(leaves_in(self.ledger.cohorts()))
+        draft.related.update(leaves_in(self.ledger.cohorts()))  # so that the findings that follow from it are hidden
 
-    is_standing = is_fatal_or_stops_training
+    is_standing = is_fatal_or_stops_training  # a caught error is not reported if the tensors train anyway
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Give a draft for each optimizer and cause, and for each cut that stops an update by hand."""
+        """Yield a draft for each optimizer and cause, and for each cut that stops an update by hand."""
         cohorts = list(self.ledger.cohorts())
         skipped = {cohort: cohort.streak for cohort in cohorts if cohort.streak and not cohort.streak.is_by_clear}
         # What the program moves itself is a target network or an average, unless it moves the trained tensors too.
@@ -192,12 +208,17 @@ class MissingGrad(Rule):
         yield from self._judge_updates_by_hand()
 
     def _judge_optimizer(self, optimizer: OptimizerRecord, skipped: dict[Cohort, MissingGradStreak]) -> Iterator[Draft]:
-        """Group the leaves that one optimizer skips by their cause, and grade each group."""
+        """Group the leaves that one optimizer skips by their cause, and yield a draft for each group.
+
+        It is an error if the optimizer skips all its leaves and nothing else trains. A cause that is only a string has
+        no line to blame. It is a note, unless all the leaves are skipped and the cause is neither "unused" nor
+        "frozen".
+        """
         is_all_frozen = sum(len(cohort.leaves) for cohort in skipped if cohort.is_frozen) == len(optimizer.leaves)
         is_all_skipped = sum(len(cohort.leaves) for cohort in skipped) == len(optimizer.leaves)
         by_cause: dict[Cause, dict[Leaf, Cohort]] = {}
         for cohort, streak in skipped.items():
-            if cohort.is_frozen or _is_never(cohort, streak) or self._traces:
+            if cohort.is_frozen or _never_had_gradient(cohort, streak) or self._traces:
                 for leaf in cohort.leaves:
                     if cause := self._cause(leaf, cohort, streak, is_all_frozen, is_all_skipped):
                         by_cause.setdefault(cause, {})[leaf] = cohort
@@ -217,20 +238,31 @@ class MissingGrad(Rule):
     def _cause(
         self, leaf: Leaf, cohort: Cohort, streak: MissingGradStreak, is_all_frozen: bool, is_all_skipped: bool
     ) -> Cause | None:
-        """Tell why the optimizer skips a leaf, or give `None` if that is likely meant, or is for another rule."""
+        """Return why the optimizer skips a leaf, or `None` if that is likely meant or is for another rule.
+
+        The cause is an `Origin` for a cut, a `Site` for a line whose result is dropped, a `FalseFlag`, or one of these:
+
+        - "frozen": the optimizer has held only frozen tensors from its first step.
+        - "choice": the leaf runs under `no_grad`, and gives the loss only indices or a mask.
+        - "unused", "unreached": the forward pass does not use it, or its result does not enter the loss.
+        - "untraced": no trace has shown which.
+        """
         trace = self._traces.get(leaf)
         if leaf.replaced_at:  # `orphaned-param` reports it
             return None
         if cohort.is_frozen:
-            if leaf.false_flag and leaf.false_flag.value:
-                return leaf.false_flag._replace(holder=leaf.false_flag.holder if leaf.false_flag.on_module else "")
+            flag = leaf.false_flag  # an attribute such as `require_grad`, which was set in vain
+            if flag and flag.value:
+                # Without each tensor's own name, the flags that one line sets make one finding.
+                return flag if flag.on_module else flag._replace(holder="")
             return "frozen" if is_all_frozen and not streak.steps_before else None
         if trace and trace.is_only_a_choice and not is_all_skipped:
-            return "choice" if _is_never(cohort, streak) else None
-        if trace and trace.cut and (_is_never(cohort, streak) or _is_late(cohort, streak)):
+            return "choice" if _never_had_gradient(cohort, streak) else None
+        if trace and trace.cut and (_never_had_gradient(cohort, streak) or _had_gradient_regularly(cohort, streak)):
             return Origin("", Site(*trace.cut.site.file_line))  # only the line, so that its cuts make one finding
+        # An alternative is an entry of a `ModuleDict`, which the program may choose later.
         is_waiting_its_turn = not is_all_skipped and (leaf.is_alternative or _kind_of_leaf(leaf) in self._intermittent)
-        if not _is_never(cohort, streak) or not leaf.size or is_waiting_its_turn:
+        if not _never_had_gradient(cohort, streak) or not leaf.size or is_waiting_its_turn:
             return None
         if trace and trace.dead_end and not trace.dead_end.library:
             return Site(*trace.dead_end.file_line)
@@ -241,32 +273,35 @@ class MissingGrad(Rule):
     def _draft(self, cause: Cause, leaves: dict[Leaf, Cohort], streaks: dict[Cohort, MissingGradStreak]) -> Draft:
         """Describe leaves with one cause. The first of them gives the step, and the details of a cut."""
         leaf = min(leaves, key=lambda leaf: leaf.order)
-        cohort, trace = leaves[leaf], self._traces.get(leaf)
+        cohort = leaves[leaf]
+        trace = self._traces.get(leaf)
         if isinstance(cause, Origin) and trace and trace.cut:
             cause = trace.cut
-        is_late = not _is_never(cohort, streaks[cohort]) and not cohort.is_frozen
+        is_late = not _never_had_gradient(cohort, streaks[cohort]) and not cohort.is_frozen
         return drafts.skipped_by_optimizer(self.ledger, cause, list(leaves), streaks[cohort], is_late)
 
     def _judge_updates_by_hand(self) -> Iterator[Draft]:
+        """Yield a draft for each cut whose leaves have had no real update since their reads of zeros began."""
         by_cut: dict[Origin, list[Leaf]] = {}
         for leaf, reads in self._reads_of_zeros.items():
-            cohort, trace = self.ledger.cohort_of(leaf), self._traces.get(leaf)
+            cohort = self.ledger.cohort_of(leaf)
+            trace = self._traces.get(leaf)
             if cohort and cohort.counts.updates == reads.updates and trace and trace.cut:
                 by_cut.setdefault(trace.cut, []).append(leaf)
         for cut, leaves in by_cut.items():
             yield drafts.cut_off_by_hand(self.ledger, cut, leaves, self._reads_of_zeros[leaves[0]].streak)
 
 
-def _is_never(cohort: Cohort, streak: MissingGradStreak) -> bool:
-    """Tell whether this optimizer has never found a gradient on the cohort."""
+def _never_had_gradient(cohort: Cohort, streak: MissingGradStreak) -> bool:
+    """Return whether the optimizer has skipped the cohort from its first step, or the cohort was never updated."""
     return not streak.steps_before or not cohort.counts.updates
 
 
-def _is_late(cohort: Cohort, streak: MissingGradStreak) -> bool:
-    """Tell whether the cohort got a gradient on nearly every step before it got none."""
+def _had_gradient_regularly(cohort: Cohort, streak: MissingGradStreak) -> bool:
+    """Return whether the cohort got a gradient on nearly every step before it got none."""
     return cohort.counts.updates >= 0.95 * streak.steps_before
 
 
 def _kind_of_leaf(leaf: Leaf) -> tuple[tuple[int, ...], str]:
-    """Give what one expert's tensor has in common with another's: its shape, and the last part of its name."""
+    """Return what one expert's tensor has in common with another's: its shape, and the last part of its name."""
     return leaf.shape, leaf.name.rpartition(".")[2]

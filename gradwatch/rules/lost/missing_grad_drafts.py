@@ -2,7 +2,8 @@
 
 There is a function for each way in which a missing gradient shows: an optimizer skips the tensor, an update by hand
 finds only zeros, or PyTorch raises. A *cut* is an operation, such as `detach()`, whose result has left the autograd
-graph. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+graph. A *draft* is a finding in the making, and its `fix` is the patch that `gradwatch fix` offers. An optimizer's
+`made_at` is the line that built it, and `last_step` is the line of its `step()`.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from gradwatch.rules.engine.streaks import Streak
 
 _MIN_COUNT_AT_END = 3
 """At the end of the run, a tensor that never had a gradient needs this many skipped steps, unless it has a cut."""
-_LEAST_FOR_A_CUT = 2
-"""The first step skips the tensor, and the second is seen to cut it off."""
+_MIN_COUNT_FOR_A_CUT = 2
+"""With a cut, two are enough: the first step skips the tensor, and the second is traced and shows the cut."""
 _LATE_MIN_COUNT = 24
 """A tensor that trained at first is reported after this many steps without a gradient."""
 _OTHER_CAUSES = {
@@ -75,7 +76,7 @@ def skipped_by_optimizer(
         wording.line,
         TraceLine("update", "the step finds no gradient, and skips it", optimizer.last_step, streak.first_step),
     ]
-    min_count_to_report_at_end = _LEAST_FOR_A_CUT if isinstance(cause, Origin) else _MIN_COUNT_AT_END
+    min_count_to_report_at_end = _MIN_COUNT_FOR_A_CUT if isinstance(cause, Origin) else _MIN_COUNT_AT_END
     return Draft(
         wording.site,
         f"no gradient reaches {TENSOR_NAMES}{' any more' if is_late else ''}: {wording.reason}",
@@ -98,7 +99,8 @@ def _wording(cause: Cause, leaf: Leaf, optimizer_site: Site) -> _Wording:
     if isinstance(cause, FalseFlag):
         text = f"this only sets an attribute `{cause.attribute}`, which autograd never reads"
         holder = f"`{cause.holder}`" if cause.holder else "the tensors"
-        advice, line = f"call `requires_grad_(True)` on {holder}", TraceLine("flag", text, cause.site)
+        advice = f"call `requires_grad_(True)` on {holder}"
+        line = TraceLine("flag", text, cause.site)
         return _Wording(cause.site, "it is still frozen", advice, line, fixes.CallRequiresGrad(cause.site))
     if isinstance(cause, Site):
         line = TraceLine("forward", "the layer runs, and nothing keeps what it gives", cause)
@@ -114,7 +116,8 @@ def _wording_of_cut(cut: Origin) -> _Wording:
 
 def cut_off_by_hand(ledger: LedgerView, cut: Origin, leaves: list[Leaf], streak: Streak) -> Draft:
     """Describe leaves that were trained by hand, until a cut left their updates with only the zeros of a clear."""
-    wording, steps = _wording_of_cut(cut), streak.last_step - streak.first_step + 1
+    wording = _wording_of_cut(cut)
+    steps = streak.last_step - streak.first_step + 1
     read_at = ledger.cohorts_of(leaves)[0].latest.read
     return Draft(
         cut.site,
@@ -142,7 +145,8 @@ def crash(event: NoGradient, step: int) -> Draft:
     else:
         reason, advice = describe_cut(cut.operation), mend_cut(cut.operation)
     harm = "its `.grad` is `None` here" if event.is_read else "backward fails, because the loss has no graph"
-    lines, fix = [TraceLine("harm", harm, event.site)], None
+    lines = [TraceLine("harm", harm, event.site)]
+    fix = None
     if cut and cut.site != event.site:
         lines.insert(0, TraceLine("cut", reason, cut.site, is_inferred=True))
         fix = _fix(cut, has_failed=True)
@@ -151,7 +155,7 @@ def crash(event: NoGradient, step: int) -> Draft:
 
 
 def _fix(cut: Origin, has_failed: bool = False) -> fixes.Fix | None:
-    """Give the patch that removes a cut, where there is a safe one."""
+    """Return the patch that removes a cut, where there is a safe one."""
     if "no_grad" in cut.operation:
         # Unless the backward pass has failed, the block may be a way to freeze, and the optimizer the mistake.
         return fixes.RemoveNoGrad(cut.site) if has_failed else None

@@ -1,10 +1,14 @@
 """This module holds the rule `missing-step`: gradients are computed again and again, and no update applies them.
 
 It has three diagnoses: `optimizer.step()` never runs; an update by hand is computed into a new tensor and dropped; or
-the optimizer was given no tensor at all. For the second it asks for a forward trace, which `rebound-leaf` analyses for
-both. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a
-finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see
-`ledger/__init__.py`.
+the optimizer was given no tensor at all. For the second it asks for a trace of the program's operations. The rule
+`rebound-leaf` analyses that, and sends `UpdateDropped`.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` each time that it collects findings. A *draft* is
+a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. A *move* is a change
+of the weights outside any `optimizer.step()`. A pass's `source` sums up its `backward()` line, and `source.update` is
+the latest update that applied that line's gradient. Its `consumers` are the optimizers that have applied it, with
+`None` for a use by hand.
 """
 
 from __future__ import annotations
@@ -26,6 +30,14 @@ from gradwatch.rules.common.queries import grouped, leaves_in, read_in_vain, tra
 from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 _MOST_TRACES = 3
+"""A trace is requested after at most this many backward passes of the run."""
+_MIN_READS_AT_END = 2
+_MIN_READS_LIVE = 8
+"""A dropped update is reported after this many reads of the gradient: at the end of the run, and while it goes on."""
+_MIN_PASSES_AT_END = 4
+"""At the end of the run, this many backward passes without an update are enough for a finding."""
+_LONGEST_ACCUMULATION = 10 * PROVISIONAL_AFTER
+"""A gradient that is not being cleared may be accumulating, for up to this many passes."""
 
 
 class MissingStep(Rule):
@@ -61,26 +73,26 @@ class MissingStep(Rule):
         """A trace was requested after each of the passes with these numbers."""
         self._dropped: dict[Leaf, Site] = {}
         """This holds the line at which each leaf's update was computed and dropped."""
-        self._empty: OptimizerRecord | None = None
+        self._empty_optimizer: OptimizerRecord | None = None
         """This optimizer has stepped, and holds no tensor."""
 
     @on(Applied, skip_routine=True)
     def applied(self, fact: Applied) -> None:
+        """Note an optimizer that steps although it holds no tensor. Such a step is never routine."""
         if (optimizer := fact.update.owner) and not optimizer.leaves and optimizer.has_empty_group:
-            self._empty = optimizer
+            self._empty_optimizer = optimizer
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
         """Ask for a trace when a gradient is read a second time, before any update or change of its weights."""
-        cohort, number = fact.cohort, self.ledger.backwards
-        is_in_vain = (
-            cohort.counts.reads == 1
-            and not cohort.counts.moves
-            and not cohort.counts.updates
-            and not self.ledger.updates
-        )
-        if is_in_vain and (len(self._asked_at) < _MOST_TRACES or number in self._asked_at):
-            self._suspects = [*(self._suspects if number in self._asked_at else ()), *cohort.leaves]
+        cohort = fact.cohort
+        number = self.ledger.backwards
+        is_second_read = cohort.counts.reads == 1  # this read is not counted yet
+        if not is_second_read or cohort.counts.moves or cohort.counts.updates or self.ledger.updates:
+            return
+        if len(self._asked_at) < _MOST_TRACES or number in self._asked_at:
+            earlier = self._suspects if number in self._asked_at else []
+            self._suspects = [*earlier, *cohort.leaves]
             self._asked_at.add(number)
             self.ask(Measurement.FORWARD_TRACE, self._suspects, passes=2, purpose=Purpose.DROPPED_UPDATES)
 
@@ -91,12 +103,12 @@ class MissingStep(Rule):
             self._dropped[event.leaf] = event.site
 
     def _dropped_updates(self) -> Iterator[Draft]:
-        """Give a draft for each `backward()` line whose tensors have their updates dropped, and still never change."""
+        """Yield a draft for each `backward()` line whose tensors have their updates dropped, and still never change."""
         unchanged = read_in_vain(self.ledger, self._dropped)
-        for cohorts in grouped(
-            unchanged, lambda cohort: cohort.latest.backward and cohort.latest.backward.site
-        ).values():
-            first, leaves = cohorts[0], dict.fromkeys(leaves_in(cohorts))
+        by_site = grouped(unchanged, lambda cohort: cohort.latest.backward and cohort.latest.backward.site)
+        for cohorts in by_site.values():
+            first = cohorts[0]
+            leaves = dict.fromkeys(leaves_in(cohorts))
             site = Site(*min(self._dropped[leaf].file_line for leaf in leaves if leaf in self._dropped))
             yield Draft(
                 site,
@@ -107,8 +119,8 @@ class MissingStep(Rule):
                 leaves,
                 count=first.counts.reads,
                 evidence=_evidence(first),
-                min_count_to_report_at_end=2,
-                min_count_to_report_live=8,
+                min_count_to_report_at_end=_MIN_READS_AT_END,
+                min_count_to_report_live=_MIN_READS_LIVE,
             )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
@@ -116,61 +128,67 @@ class MissingStep(Rule):
         if self._dropped:
             yield from self._dropped_updates()
         cohorts = list(self.ledger.cohorts())
-        if self._empty and not any(cohort.counts.updates or cohort.counts.moves > 1 for cohort in cohorts):
-            yield _holds_nothing(self._empty, leaves_in(cohorts))
+        if self._empty_optimizer and not any(cohort.counts.updates or cohort.counts.moves > 1 for cohort in cohorts):
+            yield _holds_nothing(self._empty_optimizer, leaves_in(cohorts))
             return
         waiting = filter(self._is_waiting, cohorts)
-        for optimizer, group in grouped(waiting, lambda cohort: next(reversed(cohort.optimizers), None)).items():
+        by_newest_optimizer = grouped(waiting, lambda cohort: cohort.optimizers[-1] if cohort.optimizers else None)
+        for optimizer, group in by_newest_optimizer.items():
             yield self._never_steps(optimizer, group, is_cut_short)
 
     def _never_steps(self, optimizer: OptimizerRecord | None, cohorts: list[Cohort], is_cut_short: bool) -> Draft:
-        """Describe the waiting cohorts of one optimizer, or those of none."""
+        """Describe the cohorts of one optimizer that get gradients and no update, or with `None` those in no optimizer.
+
+        It is an error, but only a warning if their `backward()` line does train something else, and a note without an
+        optimizer.
+        """
         first = max(cohorts, key=lambda cohort: cohort.counts.backwards)
         assert first.latest.backward
-        backward = first.latest.backward.source
-        if backward.update:  # that line trains another model, so prefer one whose gradient nothing uses
-            unused = (source for source in self.ledger.sites() if not source.consumers and source.passes > 1)
-            backward = next((source for source in unused if optimizer in source.owners), backward)
+        source = first.latest.backward.source
+        if source.update:  # that line trains another model, so prefer one whose gradient nothing uses
+            unused = (other for other in self.ledger.sites() if not other.consumers and other.passes > 1)
+            source = next((other for other in unused if optimizer in other.owners), source)
         severity: Severity | None
         if optimizer:
             message = f"`{optimizer.name}.step()` never runs, so the gradients of {TENSOR_NAMES} are never applied"
             advice = (
                 f"call `{optimizer.name}.step()` after `backward()`, and check that any condition around it comes true"
             )
-            severity = "warning" if backward.update else None
+            severity = "warning" if source.update else None
         else:
             message = f"the gradients of {TENSOR_NAMES} are computed again and again, and nothing uses them"
             advice = "to train, update the tensors after `backward()`, with an optimizer's `step()` or by hand"
             severity = "note"
         may_be_accumulating = first.counts.clears < 2
-        min_count_to_report_live = 10 * PROVISIONAL_AFTER if may_be_accumulating else PROVISIONAL_AFTER
+        # A run that was stopped from outside (`is_cut_short`) may have been in mid-accumulation, so it waits as long.
+        min_count = _LONGEST_ACCUMULATION if may_be_accumulating else PROVISIONAL_AFTER
         return Draft(
-            backward.site,
+            source.site,
             message,
             advice,
             first.first_step,
             [
                 TraceLine("optimizer", "the optimizer is created", optimizer.made_at if optimizer else None),
-                TraceLine("backward", "backward computes the gradient, and no update follows", backward.site),
+                TraceLine("backward", "backward computes the gradient, and no update follows", source.site),
                 TraceLine("clear", "it is cleared unused", first.latest.clear),
             ],
             dict.fromkeys(leaves_in(cohorts)),
             count=first.counts.backwards,
             evidence=_evidence(first),
-            fix=fixes.AddStep(backward.site, optimizer.name) if optimizer else None,
+            fix=fixes.AddStep(source.site, optimizer.name) if optimizer else None,
             severity=severity,
-            min_count_to_report_at_end=min_count_to_report_live if is_cut_short and may_be_accumulating else 4,
-            min_count_to_report_live=min_count_to_report_live,
+            min_count_to_report_at_end=min_count if is_cut_short and may_be_accumulating else _MIN_PASSES_AT_END,
+            min_count_to_report_live=min_count,
         )
 
     def _is_waiting(self, cohort: Cohort) -> bool:
-        """Tell whether the cohort gets gradients that seem meant for an update, and nothing has ever used them."""
+        """Return whether the cohort gets gradients that seem meant for an update, and nothing has ever used them."""
         backward, counts = cohort.latest.backward, cohort.counts
         if not backward or counts.updates or counts.reads or counts.writes or not math.isfinite(backward.loss or 0.0):
             return False
         if cohort.is_stepped or None in backward.source.consumers:
             return False
-        if backward.source.update:  # the same line trains other tensors, so these may be only on its way
+        if backward.source.update:  # the same line trains other tensors, and may only be passing through these
             return bool(cohort.optimizers) and not cohort.is_evaluating and trains_modules(backward.source)
         return not backward.is_used and (bool(cohort.optimizers) or not self.ledger.updates)
 
@@ -179,18 +197,18 @@ def _evidence(cohort: Cohort) -> str:
     return f"{counted(cohort.counts.backwards, 'backward pass')} reached these tensors, and no update did"
 
 
-def _holds_nothing(optimizer: OptimizerRecord, everyone: Iterable[Leaf]) -> Draft:
-    """Describe an optimizer without tensors. That explains any other finding about `everyone` not training."""
+def _holds_nothing(optimizer: OptimizerRecord, all_leaves: Iterable[Leaf]) -> Draft:
+    """Describe an optimizer without tensors. The draft hides other findings about `all_leaves` not training."""
     return Draft(
         optimizer.made_at or optimizer.last_step,
         f"nothing trains: {optimizer.label} holds no tensor",
         "check the filter that chooses the parameters, and that it runs after they are added and unfrozen",
-        1,
-        [
+        first_step=1,
+        lines=[
             TraceLine("optimizer", "the optimizer is given no tensor", optimizer.made_at),
-            TraceLine("update", "so this step changes nothing", optimizer.last_step, 1),
+            TraceLine("update", "so this step changes nothing", optimizer.last_step, step=1),
         ],
-        related=set(everyone),
+        related=set(all_leaves),
         count=optimizer.steps,
         evidence=f"{counted(optimizer.steps, 'step')} changed no tensor",
         min_count_to_report_live=PROVISIONAL_AFTER,

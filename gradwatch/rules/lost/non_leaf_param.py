@@ -1,10 +1,12 @@
 """This module holds the rule `non-leaf-param`: what the program takes for a weight is the result of an operation on it.
 
-An example is `nn.Parameter(...).to(device)`. Either the program trips over that, as when it gives the result to an
+An example is `nn.Parameter(...).to(device)`. Either that does visible harm, as when the program gives the result to an
 optimizer, and the observer sends `NonLeafUsed`. Or it goes unnoticed, and the real leaf gets gradients that nothing
-applies; its `derived` then names the operation. `rules/engine/runner.py` calls the methods marked with `@on`, and
-`verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf
-tensors with one history; see `ledger/__init__.py`.
+applies. It is then *unclaimed*, and its `derived` names the operation.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` each time that it collects findings. A *draft* is
+a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. A pass's `source`
+sums up its `backward()` line, and `source.update` is the latest update that applied that line's gradient.
 """
 
 from __future__ import annotations
@@ -18,6 +20,9 @@ from gradwatch.model.subjects import NOWHERE, Origin, Site
 from gradwatch.rules.common.queries import Unclaimed, looks_like_a_weight, unclaimed, unmoved
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
 
+_MIN_PASSES_AT_END = 2
+_MIN_PASSES_LIVE = 8
+"""An unclaimed leaf is reported after this many backward passes: at the end of the run, and while it goes on."""
 _IN_WORDS = {"ToCopy": "`.to(…)`", "Mul": "factor", "Div": "divisor", "View": "`.view(…)`"}
 """This gives the advice's words for the names of some autograd nodes."""
 
@@ -63,36 +68,35 @@ class NonLeafParam(Rule):
     def used(self, event: NonLeafUsed) -> None:
         """Count a use of such a result in place of the leaf."""
 
-        def draft() -> Draft:
-            made = _draft(event.origin, TraceLine("harm", event.harm, event.harm_site), self.ledger.step)
-            made.names = () if event.leaf else (event.name,)
-            return made
+        def make_draft() -> Draft:
+            new_draft = _draft(event.origin, TraceLine("harm", event.harm, event.harm_site), self.ledger.step)
+            if not event.leaf:  # the real leaf is not known, so name the variable
+                new_draft.names = (event.name,)
+            return new_draft
 
-        found = self.count_fault(event.origin.site.file_line, [event.leaf] if event.leaf else [], draft)
+        draft = self.count_fault(event.origin.site.file_line, [event.leaf] if event.leaf else [], make_draft)
         if event.leaf and self.ledger.updates:
-            found.evidence = unmoved([event.leaf], self.ledger, self.ledger.updates)
+            draft.evidence = unmoved([event.leaf], self.ledger, self.ledger.updates)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Report the leaves that are hidden behind an operation, and stay as they are while the rest trains."""
         reported = {leaf for draft in self.drafts.values() for leaf in draft.leaves}
         by_origin: dict[Origin, list[Unclaimed]] = {}
-        for found in unclaimed(self.ledger):
-            leaf = found.leaf
-            if leaf.derived and leaf not in reported and looks_like_a_weight(leaf, found.backward):
+        for entry in unclaimed(self.ledger):
+            leaf = entry.leaf
+            if leaf.derived and leaf not in reported and looks_like_a_weight(leaf, entry.backward):
                 without_callers = leaf.derived._replace(site=Site(*leaf.derived.site.file_line))
-                by_origin.setdefault(without_callers, []).append(found)
+                by_origin.setdefault(without_callers, []).append(entry)
         for origin, hidden in by_origin.items():
             _, cohort, backward = hidden[0]
             if update := backward.source.update:
                 harm = TraceLine("backward", "its gradient goes on to a leaf that nothing updates", backward.site)
                 draft = _draft(origin, harm, cohort.first_step)
-                draft.leaves = dict.fromkeys(found.leaf for found in hidden)
+                draft.leaves = dict.fromkeys(entry.leaf for entry in hidden)
                 draft.evidence = unmoved(draft.leaves, self.ledger, update.step - cohort.first_step + 1)
-                draft.count, draft.min_count_to_report_at_end, draft.min_count_to_report_live = (
-                    cohort.counts.backwards,
-                    2,
-                    8,
-                )
+                draft.count = cohort.counts.backwards
+                draft.min_count_to_report_at_end = _MIN_PASSES_AT_END
+                draft.min_count_to_report_live = _MIN_PASSES_LIVE
                 yield draft
 
 

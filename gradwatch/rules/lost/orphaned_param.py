@@ -1,10 +1,13 @@
-"""This module holds the rule `orphaned-param`: the optimizer steps old tensors, while the model has moved on to new
-ones.
+"""This module holds the rule `orphaned-param`: the optimizer steps old tensors, while the model uses new ones.
 
 It needs both halves, for the same optimizer: *old* tensors that it holds and that get no gradient, and *new* ones that
-get gradients before its steps and are in no optimizer. One half alone is `missing-grad` or `unoptimized-param`.
-`rules/engine/runner.py` calls `verdicts` at each review. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+get gradients before its steps and are in no optimizer (`Unclaimed`). One half alone is `missing-grad` or
+`unoptimized-param`.
+
+The engine calls `verdicts` each time that it collects findings. A *draft* is a finding in the making. A *cohort* is the
+ledger's record of leaf tensors that share one history. Its `streak` is the unbroken series of steps that have found its
+`.grad` to be `None`, which `is_by_clear` if a clear took a gradient away. A leaf's `replaced_at` is the line that put
+another parameter in its place.
 """
 
 from __future__ import annotations
@@ -17,6 +20,11 @@ from gradwatch.model.labels import counted, summarise
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import Unclaimed, grouped, unclaimed, unmoved
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine
+
+_MIN_COUNT_AT_END = 2
+"""At the end of the run, this many steps that skip the old tensors are enough for a finding."""
+_MIN_COUNT_LIVE = 24
+"""While the run goes on, the finding waits longer, since the new tensors may yet get an optimizer."""
 
 
 class OrphanedParam(Rule):
@@ -52,12 +60,14 @@ class OrphanedParam(Rule):
     """
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Give one draft for each line at fault, which may have built many optimizers."""
+        """Yield one draft for each line at fault, which may have built many optimizers."""
         skipped: dict[OptimizerRecord, dict[Leaf, MissingGradStreak]] = {}
         for cohort in self.ledger.cohorts():
             if (streak := cohort.streak) and not streak.is_by_clear:
                 skipped.setdefault(streak.optimizer, {}).update(dict.fromkeys(cohort.leaves, streak))
-        unoptimized = [found for found in unclaimed(self.ledger) if found.leaf.is_named] if skipped else []
+        if not skipped:
+            return
+        unoptimized = [entry for entry in unclaimed(self.ledger) if entry.leaf.is_named]
         if not unoptimized:
             return
         drafts = filter(None, (self._pair(optimizer, streaks, unoptimized) for optimizer, streaks in skipped.items()))
@@ -67,39 +77,40 @@ class OrphanedParam(Rule):
     def _pair(
         self, optimizer: OptimizerRecord, skipped: dict[Leaf, MissingGradStreak], unoptimized: list[Unclaimed]
     ) -> Draft | None:
-        """Give a draft if some of the optimizer's skipped leaves look old, and some unoptimized ones look new."""
+        """Return a draft if some of the optimizer's skipped leaves look old, and some unoptimized ones look new."""
         is_all_skipped = len(skipped) == len(optimizer.leaves)
         # A tensor that no variable or module of the program leads to any more has no name.
         old = [leaf for leaf in skipped if is_all_skipped or leaf.replaced_at or not leaf.is_named]
         shapes = {leaf.shape for leaf in old}
-        before_its_steps = (found for found in unoptimized if optimizer in found.cohort.passed_over_by)
-        new = [found for found in before_its_steps if found.leaf.is_parameter or found.leaf.shape in shapes]
+        before_its_steps = (entry for entry in unoptimized if optimizer in entry.cohort.passed_over_by)
+        new = [entry for entry in before_its_steps if entry.leaf.is_parameter or entry.leaf.shape in shapes]
         if not old or not new:
             return None
-        return self._draft(skipped[old[0]], old, [found.leaf for found in new], new[0].backward)
+        return self._draft(skipped[old[0]], old, [entry.leaf for entry in new], new[0].backward)
 
     def _merged(self, drafts: list[Draft]) -> Draft:
         """Join the drafts of one line into the earliest, and give it its evidence."""
         first = min(drafts, key=lambda draft: draft.first_step)
-        everyone = [leaf for draft in drafts for leaf in draft.leaves]
-        first.leaves, first.count = _latest_of_each_name(everyone), max(draft.count for draft in drafts)
-        first.related = first.related.union(everyone, *(draft.related for draft in drafts))
-        if len(first.leaves) == len(everyone):
-            first.evidence = unmoved(everyone, self.ledger, first.count)
+        all_leaves = [leaf for draft in drafts for leaf in draft.leaves]
+        first.leaves = _latest_of_each_name(all_leaves)
+        first.count = max(draft.count for draft in drafts)
+        first.related = first.related.union(all_leaves, *(draft.related for draft in drafts))
+        if len(first.leaves) == len(all_leaves):
+            first.evidence = unmoved(all_leaves, self.ledger, first.count)
         else:
             first.evidence = f"they are replaced again and again, and got no update in {counted(first.count, 'step')}"
         return first
 
     def _draft(self, streak: MissingGradStreak, old: list[Leaf], new: list[Leaf], backward: Pass) -> Draft:
-        """Describe one optimizer's old tensors and the new ones. It blames the line that replaced them, if that was
-        seen.
-        """
-        optimizer, replaced = streak.optimizer, next((leaf.replaced_at for leaf in old if leaf.replaced_at), None)
+        """Describe one optimizer's old tensors and the new ones. Blame the line that replaced them, if that was
+        seen."""
+        optimizer = streak.optimizer
+        replaced = next((leaf.replaced_at for leaf in old if leaf.replaced_at), None)
         made = replaced or (new[0].made_at if new[0].is_attribute else None)
-        held = [
-            leaf.name for leaf in sorted(old, key=lambda leaf: leaf.order) if leaf.is_named and not leaf.replaced_at
-        ]
-        held = [] if {leaf.name for leaf in new}.intersection(held) else held
+        in_order = sorted(old, key=lambda leaf: leaf.order)
+        held = [leaf.name for leaf in in_order if leaf.is_named and not leaf.replaced_at]
+        if {leaf.name for leaf in new}.intersection(held):  # such names would not tell the old from the new
+            held = []
         lines = [
             TraceLine(
                 "optimizer",
@@ -131,8 +142,8 @@ class OrphanedParam(Rule):
             related=set(old),
             count=streak.steps,
             fix=fix,
-            min_count_to_report_at_end=2,  # at the end of the run, two steps that skip the old tensors are enough
-            min_count_to_report_live=24,  # while it goes on, wait longer: the new ones may yet get an optimizer
+            min_count_to_report_at_end=_MIN_COUNT_AT_END,
+            min_count_to_report_live=_MIN_COUNT_LIVE,
         )
 
 

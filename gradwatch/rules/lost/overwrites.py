@@ -2,9 +2,12 @@
 
 The usual cause is a moving average that is copied into the model for evaluation, and never swapped back. This is a part
 of the rule `lost-update`, which passes it events. It learns the period of the writes, and compares three samples of one
-tensor: after a write, just before the next, and after that one. It is silent where another optimizer trains tensors of
-the same shapes, as in federated learning. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort*
-is a set of leaf tensors with one history; see `ledger/__init__.py`.
+tensor's elements: after a write, just before the next, and after that one. It is silent where another optimizer trains
+tensors of the same shapes, as in federated learning.
+
+A *draft* is a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history.
+`rule.ask` requests a measurement, which arrives later: `WeightsSampled` for values, and `Overwritten` for the line of a
+write.
 """
 
 from __future__ import annotations
@@ -26,8 +29,11 @@ from gradwatch.rules.engine.streaks import Streak
 _SHORTEST_PERIOD = 4
 """More frequent writes, such as a clamp after each step, are left alone."""
 _MOST_FOLLOWED = 2
-_MOST_FINE = 4
+_MOST_HARMLESS = 4
 """After this many writes that were harmless or could not be judged, an optimizer's weights are no longer sampled."""
+_MIN_COUNT_AT_END = 2
+_MIN_COUNT_LIVE = 3
+"""A finding needs this many harmful writes in a row: the first at the end of the run, the second while it goes on."""
 _MOST_PROGRESS_KEPT = 0.5
 _LEAST_COSINE = 0.7
 _INTERPOLATION_COSINE = 0.99999
@@ -41,6 +47,7 @@ class _Writes:
     leaf: Leaf
     """This is the largest leaf of the first cohort that was written to."""
     streak: Streak = field(default_factory=Streak)
+    """This counts the harmful writes in a row, and in `times_ok` all the harmless ones."""
     written_at: int = 0
     """This is the optimizer's count of steps at the latest write."""
     period: int = 0
@@ -50,25 +57,30 @@ class _Writes:
     trained: ev.Sample | None = None
     """This was taken after the last step before the latest write."""
     awaits_sample: bool = False
+    """This is true from a write until the sample of its result has arrived."""
     kept: float = 1.0
     """The latest write left this share of the training's progress."""
     site: Site | None = None
+    """This is the line that writes, or `None` until a trace has found it."""
 
     def is_due(self, steps: int) -> bool:
-        """Tell whether the next write is expected at this count of the optimizer's steps."""
+        """Return whether the next write is expected at this count of the optimizer's steps."""
         return steps == self.written_at + self.period
 
     def judge(self, sample: ev.Sample, step: int) -> None:
         """Take a sample of what the latest write has left, and count that write as harmful or harmless."""
         start, trained = self.start, self.trained
-        self.start, self.trained, self.awaits_sample = sample, None, False
+        self.start = sample
+        self.trained = None
+        self.awaits_sample = False
         if start and trained and len(start) == len(trained) == len(sample):
-            progress, left = math.dist(start, trained), math.dist(start, sample)
-            if 0 < left < _MOST_PROGRESS_KEPT * progress:
+            progress = math.dist(start, trained)
+            remaining = math.dist(start, sample)
+            if 0 < remaining < _MOST_PROGRESS_KEPT * progress:
                 dot = sum((a - origin) * (b - origin) for origin, a, b in zip(start, trained, sample))
                 # Lookahead and Reptile go back along the straight line on purpose. An average leaves that line.
-                if _LEAST_COSINE < dot / (progress * left) < _INTERPOLATION_COSINE:
-                    self.kept = left / progress
+                if _LEAST_COSINE < dot / (progress * remaining) < _INTERPOLATION_COSINE:
+                    self.kept = remaining / progress
                     self.streak.mark_seen(step)
                     return
         self.streak.mark_ok(step)
@@ -82,27 +94,28 @@ class Overwrites:
         self.followed: dict[OptimizerRecord, _Writes] = {}
 
     def written(self, cohort: Cohort, optimizer: OptimizerRecord) -> None:
-        """Note that the program has written to weights that the optimizer trains, and ask for a sample of
-        the result.
-        """
+        """Note that the program has written to weights that the optimizer trains, and ask for a sample of the
+        result."""
         steps = optimizer.steps
         if optimizer not in self.followed and steps >= _SHORTEST_PERIOD and len(self.followed) < _MOST_FOLLOWED:
             self.followed[optimizer] = _Writes(max(cohort.leaves, key=lambda leaf: leaf.size))
         writes = self.followed.get(optimizer)
         if not writes or writes.leaf not in cohort.leaves:
             return
-        if steps > writes.written_at and writes.streak.times_ok < _MOST_FINE:
+        if steps > writes.written_at and writes.streak.times_ok < _MOST_HARMLESS:
             if not writes.is_due(steps):
-                writes.trained = None
-            writes.period, writes.written_at, writes.awaits_sample = steps - writes.written_at, steps, True
+                writes.trained = None  # it is not from just before this write
+            writes.period = steps - writes.written_at
+            writes.written_at = steps
+            writes.awaits_sample = True
             if writes.period < _SHORTEST_PERIOD:
                 writes.streak.mark_ok(self._ledger.step)
             self._rule.ask(Measurement.VALUES, [writes.leaf], passes=1, purpose="weights")
 
     def stepped(self, optimizer: OptimizerRecord) -> None:
-        """Sample the weights if a write is about to follow this step."""
+        """If a write is about to follow this step, ask for a sample, and after a harmful write also for its line."""
         writes = self.followed[optimizer]
-        if writes.is_due(optimizer.steps) and writes.streak.times_ok < _MOST_FINE:
+        if writes.is_due(optimizer.steps) and writes.streak.times_ok < _MOST_HARMLESS:
             self._rule.ask(Measurement.VALUES, [writes.leaf], passes=1, purpose="weights")
             if writes.streak.count and not writes.site:
                 self._rule.ask(Measurement.FORWARD_TRACE, [writes.leaf], passes=1, purpose=Purpose.WRITES)
@@ -129,7 +142,7 @@ class Overwrites:
                 yield _draft(optimizer, trainable(self._ledger, optimizer), writes)
 
     def _has_a_replica(self, optimizer: OptimizerRecord) -> bool:
-        """Tell whether another optimizer trains tensors of the same shapes.
+        """Return whether another optimizer trains tensors of the same shapes.
 
         The program may then be averaging copies of a model on purpose, as in federated learning, which looks the same
         as this fault.
@@ -155,7 +168,7 @@ def _draft(optimizer: OptimizerRecord, leaves: list[Leaf], writes: _Writes) -> D
         dict.fromkeys(leaves),
         count=writes.streak.count,
         evidence=f"a sample of `{writes.leaf.name}` kept {percent(writes.kept)} of the distance that it had moved",
-        min_count_to_report_at_end=2,  # the end of the run reports two harmful writes in a row
-        min_count_to_report_live=3,  # and three are shown while it goes on
+        min_count_to_report_at_end=_MIN_COUNT_AT_END,
+        min_count_to_report_live=_MIN_COUNT_LIVE,
         last_ok_step=0,  # the first writes cannot be judged, so the fault may be older than `step`
     )

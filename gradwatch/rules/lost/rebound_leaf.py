@@ -1,10 +1,12 @@
-"""This module holds the rule `rebound-leaf`: `w = w - lr * w.grad` moves the name `w` to a new tensor that is never
-trained.
+"""This module holds the rule `rebound-leaf`: `w = w - lr * w.grad` binds `w` to a new tensor that is never trained.
 
-Usually the program trips over the new tensor, as when its `.grad` is `None`, and the observer sends `Rebound`. In a
-loop such as `for p in parameters: p = p - ...` nothing trips, and `find_dropped_updates.py` finds it in a trace.
-`rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
-the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+Usually that soon does visible harm, as when the new tensor's `.grad` is `None`, and the observer sends `Rebound`. In a
+loop such as `for p in parameters: p = p - ...` nothing fails, and `find_dropped_updates.py` finds it in a trace of the
+program's operations.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` each time that it collects findings. A *draft* is
+a finding in the making. Its `fix` is the patch that `gradwatch fix` offers. A *cohort* is the ledger's record of leaf
+tensors that share one history.
 """
 
 from __future__ import annotations
@@ -28,7 +30,13 @@ _HARM = {
     "backward": "the loss no longer depends on any leaf, so backward fails",
     "step": "the optimizer still holds the old tensor, which has no gradient",
 }
-"""This words each way in which the program can trip over the new tensor."""
+"""This words each kind of harm that the new tensor can do."""
+_MOST_LINES = 12
+"""A finding that shows this many lines gets no further assignments."""
+_MOST_DROPPED_SITES = 64
+_MIN_READS_AT_END = 2
+_MIN_READS_LIVE = 8
+"""A dropped update is reported after this many reads of the gradient: at the end of the run, and while it goes on."""
 
 
 class ReboundLeaf(Rule):
@@ -80,13 +88,17 @@ class ReboundLeaf(Rule):
     def rebound(self, event: Rebound) -> None:
         """Count the assignment, and add its line to the draft and its patch if that is a new one."""
         draft = self.count_fault(self._key(event), [event.leaf], lambda: self._draft(event))
-        if not any(line.site == event.site for line in draft.lines) and len(draft.lines) < 12:
+        if not any(line.site == event.site for line in draft.lines) and len(draft.lines) < _MOST_LINES:
             draft.lines.insert(-1, _assignment(event))
             if isinstance(draft.fix, fixes.UpdateInPlace):
                 draft.fix = dataclasses.replace(draft.fix, others=(*draft.fix.others, event.site))
 
     def _key(self, event: Rebound) -> Hashable:
-        """Give the key of the draft that has this leaf, or else of one from this step: `w` and `b` make one finding."""
+        """Return the key of the draft that has this leaf, or else of one counted in this step, or else the assignment's
+        line.
+
+        So the assignments to `w` and to `b` in one loop make one finding.
+        """
         now = self.ledger.backwards, self.ledger.step
         with_leaf = [key for key, draft in self.drafts.items() if event.leaf in draft.leaves]
         of_this_step = [key for key, draft in self.drafts.items() if draft.streak.has_counted(now)]
@@ -101,20 +113,19 @@ class ReboundLeaf(Rule):
             _assignment(event),
             TraceLine("harm", _HARM[event.harm], event.harm_site),
         ]
+        before, after = event.before, event.after
         values = [
-            Value(name, show(after), show(before))
-            for name, show, before, after in zip(
-                ("id()", "_version", "is_leaf", "requires_grad"), (hex, str, str, str), event.before, event.after
-            )
+            Value("id()", hex(after.id), hex(before.id)),
+            Value("_version", str(after.version), str(before.version)),
+            Value("is_leaf", str(after.is_leaf), str(before.is_leaf)),
+            Value("requires_grad", str(after.requires_grad), str(before.requires_grad)),
         ]
         how = f"`{event.name}.copy_(…)`" if event.harm == "step" else f"`{event.name} -= …`"
         advice = f"change the tensor in place, under `torch.no_grad()`: write {how} instead of `{event.name} = …`"
         message = f"an assignment replaces {TENSOR_NAMES} with a new tensor, which is never trained"
-        evidence = (
-            f"the leaf had {counted(cohort.counts.updates, 'update')} in place before its name moved on"
-            if cohort
-            else None
-        )
+        evidence = None
+        if cohort:
+            evidence = f"the leaf had {counted(cohort.counts.updates, 'update')} in place before its name moved on"
         return Draft(
             event.site,
             message,
@@ -128,19 +139,20 @@ class ReboundLeaf(Rule):
 
     @on(ForwardTrace)
     def analyse(self, trace: ForwardTrace) -> None:
-        """Find the dropped updates in a trace that `missing-step` has asked for, and send them round as events."""
+        """Find the dropped updates in a trace that `missing-step` has asked for, and dispatch them to both rules."""
         if trace.purpose is Purpose.DROPPED_UPDATES:
-            for finding in find_dropped_updates(trace):
-                self.outbox.dispatch(finding)
+            for event in find_dropped_updates(trace):
+                self.outbox.dispatch(event)
 
     @on(UpdateDropped)
     def dropped(self, event: UpdateDropped) -> None:
         """Note an update that went to the leaf's own variable and was then freed, as a loop's variable is."""
-        if event.variable and len(self._dropped) < 64:
-            self._dropped.setdefault(event.site, (event.variable, {}))[1][event.leaf] = None
+        if event.variable and len(self._dropped) < _MOST_DROPPED_SITES:
+            _, leaves = self._dropped.setdefault(event.site, (event.variable, {}))
+            leaves[event.leaf] = None
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Report those dropped updates whose leaves have still never changed."""
+        """Report the dropped updates whose leaves have still never changed, unless their line has a finding already."""
         for site, (name, leaves) in self._dropped.items():
             if site.file_line not in self.drafts and (cohorts := read_in_vain(self.ledger, leaves)):
                 yield Draft(
@@ -153,8 +165,8 @@ class ReboundLeaf(Rule):
                     count=cohorts[0].counts.reads,
                     evidence=unmoved(leaves_in(cohorts), self.ledger, cohorts[0].counts.reads),
                     fix=fixes.UpdateInPlace(site),
-                    min_count_to_report_at_end=2,
-                    min_count_to_report_live=8,
+                    min_count_to_report_at_end=_MIN_READS_AT_END,
+                    min_count_to_report_live=_MIN_READS_LIVE,
                 )
 
 

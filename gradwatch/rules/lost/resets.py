@@ -1,9 +1,12 @@
-"""This module finds weights that steps change, and that the program keeps putting back to their first values.
+"""This module finds weights that steps change, and that the program keeps putting back to their initial values.
 
 It is a part of the rule `lost-update`, which passes it events. Only a *sampled* step, one at which values are read, can
-see a reset. So after one reset it asks for more sampled steps, and after a second for a trace to find the line. A
-*draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history;
-see `ledger/__init__.py`.
+see a reset. So after one reset it asks for more sampled steps (`Measurement.VALUES`), and after a second for a trace to
+find the line.
+
+A *draft* is a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. Its
+*pending* passes are the `backward()` calls whose gradient no update has applied yet. An update's *owner* is its
+optimizer.
 """
 
 from __future__ import annotations
@@ -24,26 +27,32 @@ from gradwatch.rules.engine.streaks import Streak, Streaks
 
 _MIN_COUNT_AT_END = 3
 """At the end of the run, this many resets are enough for a finding."""
+_MIN_COUNT_LIVE = 8
+"""While the run goes on, it waits for this many, since a few restarts may be meant."""
 _LONGEST_WAIT = 24
 """After a reset, at most this many steps are sampled while waiting for the next."""
 _MOST_KEPT = 10_000
+"""While more leaves than this are followed, a freed one is forgotten even if it was to be reported."""
 
 
 @dataclass
 class _LeafResets:
-    """This counts the resets of one leaf. It starts afresh when the optimizer is rebuilt or loaded, as a restart is
-    meant.
+    """This counts the resets of one leaf.
+
+    It starts afresh when the optimizer is rebuilt or loaded, since that shows a deliberate restart.
     """
 
     optimizer: OptimizerRecord
     loads: int
     """This is the optimizer's count of `load_state_dict()` calls."""
     last_ok_step: int
+    """This is the last sampled step before the unsampled ones that preceded the first reset, or 0 if there is none."""
     streak: Streak = field(default_factory=Streak)
     checks_since: int = 1
     longest_gap: int = 0
     """These count the sampled steps since the last reset, and the most between any two resets."""
     updates: int = 0
+    """The leaf had had this many updates at its latest reset."""
     site: Site | None = None
     """This is the line that writes the first values, once a trace has found it."""
 
@@ -56,11 +65,14 @@ class Resets:
         self._rule, self._ledger, self._moving = rule, rule.ledger, moving
         self._resets: dict[Leaf, _LeafResets] = {}
         self._swapped: set[Leaf] = set()
-        """These leaves were written to while a gradient was pending, so the trained values are likely kept
-        elsewhere.
+        """These leaves were written to between `backward()` and the update, so the trained values are likely kept
+        elsewhere. Their resets are not counted.
         """
         self._sampled = Streaks[OptimizerRecord](most=64)
-        """This follows each optimizer's latest run of sampled steps. Only the steps before that run count as fine."""
+        """This follows each optimizer's latest unbroken series of sampled steps, whether or not they saw a reset.
+
+        Its `last_ok_step` is the end of the series before that, and `times_seen` counts all the sampled steps.
+        """
 
     def checked(self, event: StepChecked, optimizer: OptimizerRecord) -> None:
         """Count a sampled step."""
@@ -72,23 +84,27 @@ class Resets:
             self._resets[leaf].checks_since += 1
 
     def moved(self, fact: Moved) -> None:
-        """Count a write that has put moved weights back to their first values, at most once between two
-        sampled steps.
+        """Take a write outside any step. Count it if it restored the initial values, at most once between two sampled
+        steps.
         """
-        cohort, update = fact.cohort, fact.cohort.latest.update
+        cohort = fact.cohort
+        update = cohort.latest.update
         if cohort.grad.pending and not cohort.grad.read_at:
             self._swapped.update(cohort.leaves)
         if not fact.is_reset or not update or not (optimizer := update.owner):
             return
-        sampled, latest = self._sampled[optimizer], None
+        sampled = self._sampled[optimizer]
+        latest = None
         for leaf in (self._moving & cohort.leaves.keys()) - self._swapped:
             resets = self._resets.get(leaf)
             if resets is None or (resets.optimizer, resets.loads) != (optimizer, optimizer.loads):
                 resets = self._resets[leaf] = _LeafResets(optimizer, optimizer.loads, sampled.last_ok_step)
             if resets.checks_since:
                 resets.streak.mark_seen(update.step)
-                resets.longest_gap, resets.checks_since = max(resets.longest_gap, resets.checks_since), 0
-                resets.updates, latest = cohort.counts.updates, resets
+                resets.longest_gap = max(resets.longest_gap, resets.checks_since)
+                resets.checks_since = 0
+                resets.updates = cohort.counts.updates
+                latest = resets
         if latest and latest.streak.count < _MIN_COUNT_AT_END:
             self._wait_for_the_next(latest)
 
@@ -115,11 +131,14 @@ class Resets:
                 del self._resets[leaf]
 
     def drafts(self) -> Iterator[Draft]:
-        """Give a draft for each optimizer with leaves whose next reset is not overdue."""
+        """Yield a draft for each optimizer with leaves whose next reset is not overdue."""
         recurring = (leaf for leaf, resets in self._resets.items() if resets.checks_since <= resets.longest_gap + 1)
         for optimizer, leaves in grouped(recurring, lambda leaf: self._resets[leaf].optimizer).items():
             resets = max((self._resets[leaf] for leaf in leaves), key=lambda resets: bool(resets.site))
-            step, sampled = resets.streak.first_step, self._sampled[optimizer]
+            step = resets.streak.first_step
+            # With a `last_ok_step`, the report says that the fault may have begun before `step`.
+            has_unsampled_steps = self._sampled[optimizer].times_seen < optimizer.steps
+            last_ok_step = resets.last_ok_step if resets.last_ok_step or has_unsampled_steps else None
             updates = counted(resets.updates, "update")
             yield Draft(
                 resets.site or optimizer.last_step,
@@ -134,6 +153,6 @@ class Resets:
                 count=resets.streak.count,
                 evidence=f"after {updates}, the sampled elements were back at their first values",
                 min_count_to_report_at_end=_MIN_COUNT_AT_END,
-                min_count_to_report_live=8,
-                last_ok_step=resets.last_ok_step or (0 if sampled.times_seen < optimizer.steps else None),
+                min_count_to_report_live=_MIN_COUNT_LIVE,
+                last_ok_step=last_ok_step,
             )

@@ -2,8 +2,11 @@
 
 The update is then too small for their dtype. Where the optimizer's other tensors do move, only those of 16 bits are
 reported. This is a part of the rule `lost-update`, which passes it each `StepChecked`: the comparison of the weights
-around a step at which values are read. A *digest* is a hash of a sample of a tensor. A *draft* is a finding in the
-making; see `rules/engine/rule.py`.
+around a *sampled* step, one of the few at which values are read. Its `stuck` leaves had a gradient other than zero and
+kept their values, and a *digest* is a hash of some of a tensor's elements.
+
+Asking for `Measurement.VALUES` makes the next steps sampled ones, and adds `changes` for any leaves that the request
+names. A *draft* is a finding in the making.
 """
 
 from __future__ import annotations
@@ -26,7 +29,9 @@ _MIN_COUNT_LIVE = 24
 """This many steps are checked before it is shown, since Kahan summation moves a 16-bit weight only now and then."""
 _MEASURED_AT = 3
 """After this many such steps, the share of the elements that keep their value is measured, as evidence."""
+_MOST_MEASURED_LEAVES = 64
 _MOST_KEPT = 10_000
+"""While more leaves than this are followed, a freed one is forgotten even if it was to be reported."""
 _HALF = ("bfloat16", "float16")
 
 
@@ -37,6 +42,7 @@ class _Stuck:
     optimizer: OptimizerRecord
     digest: ev.Digest
     steps_before: int
+    """The optimizer had made this many steps before the first of them."""
     streak: Streak = field(default_factory=Streak)
     share: float = 1.0
     """This share of the optimizer's sampled elements kept their value."""
@@ -51,9 +57,7 @@ class Rounding:
         self._stuck: dict[Leaf, _Stuck] = {}
 
     def checked(self, event: StepChecked, optimizer: OptimizerRecord, has_zero_lr: bool) -> None:
-        """Let go of the leaves that have moved, and count this step for the others, unless its `lr` of zero explains
-        it.
-        """
+        """Forget the leaves that have moved, and count this step for the others, unless an `lr` of zero explains it."""
         for leaf in event.digests.keys() & self._stuck.keys():
             if self._stuck[leaf].digest != event.digests[leaf]:  # it may have moved in a step that was not sampled
                 del self._stuck[leaf]
@@ -72,14 +76,16 @@ class Rounding:
         """Count the step for each leaf that has never moved, and have further steps sampled while that matters."""
         wants_values = wants_changes = False
         for leaf in event.stuck - self._moving:
-            streak = self._stuck.setdefault(leaf, _Stuck(optimizer, event.digests[leaf], optimizer.steps - 1)).streak
+            stuck = self._stuck.setdefault(leaf, _Stuck(optimizer, event.digests[leaf], optimizer.steps - 1))
+            streak = stuck.streak
             streak.mark_seen(self._ledger.step)
             wants_values |= streak.count < _MIN_COUNT_LIVE and (leaf.dtype in _HALF or not event.moved)
             wants_changes |= streak.count == _MEASURED_AT and leaf.dtype in _HALF
         if wants_values:
             self._rule.ask(Measurement.VALUES, passes=passes_for(self._ledger, 1))
         if wants_changes:
-            self._rule.ask(Measurement.VALUES, optimizer.leaves[:64], passes_for(self._ledger, 2), purpose="changes")
+            measured = optimizer.leaves[:_MOST_MEASURED_LEAVES]
+            self._rule.ask(Measurement.VALUES, measured, passes_for(self._ledger, 2), purpose="changes")
 
     def forget(self, dead: Iterable[Leaf]) -> None:
         """Forget freed leaves, except those that are still to be reported."""
@@ -98,7 +104,10 @@ class Rounding:
 
 def _draft(leaves: list[Leaf], stuck: _Stuck) -> Draft:
     """Describe leaves whose updates are rounded away. The first of them gives the dtype and the counts."""
-    site, dtype, streak = stuck.optimizer.last_step, leaves[0].dtype, stuck.streak
+    site = stuck.optimizer.last_step  # the line of its `step()`
+    dtype = leaves[0].dtype
+    streak = stuck.streak
+    has_unsampled_steps = streak.count < stuck.optimizer.steps - stuck.steps_before
     advice = "raise the learning rate, or look for what shrinks the gradient: a tiny factor, or saturation"
     if dtype in _HALF:
         advice = "keep the weights in float32, and use `torch.autocast` for speed"
@@ -113,5 +122,5 @@ def _draft(leaves: list[Leaf], stuck: _Stuck) -> Draft:
         evidence=f"{percent(stuck.share)} of the sampled elements with a gradient kept their old value in {dtype}",
         min_count_to_report_at_end=_MIN_COUNT_AT_END,
         min_count_to_report_live=_MIN_COUNT_LIVE,
-        last_ok_step=0 if streak.count < stuck.optimizer.steps - stuck.steps_before else None,
+        last_ok_step=0 if has_unsampled_steps else None,  # with 0, the report says that it may have begun earlier
     )

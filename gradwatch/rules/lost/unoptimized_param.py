@@ -1,8 +1,14 @@
 """This module holds the rule `unoptimized-param`: a tensor gets gradients while others train, and nothing updates it.
 
 It has three diagnoses: the tensor was left out of the optimizer; it is made anew in each forward pass; or it was left
-out when the optimizer was rebuilt. `rules/engine/runner.py` calls `verdicts` at each review. A *draft* is a finding in
-the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+out when the optimizer was rebuilt. The first two start from the *unclaimed* leaves, which get gradients, are in no
+optimizer, and have never changed.
+
+The engine calls `verdicts` each time that it collects findings. A *draft* is a finding in the making. A *cohort* is the
+ledger's record of leaf tensors that share one history. A pass's `source` sums up its `backward()` line, and
+`source.update` is the latest update that applied that line's gradient. An update's *owner* is its optimizer, or `None`
+if the program changed the weights by hand. A leaf's `container` names the plain list or dict that hides it from
+`parameters()`.
 """
 
 from __future__ import annotations
@@ -16,6 +22,11 @@ from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.common.queries import Unclaimed, grouped, leaves_in, looks_like_a_weight, unclaimed, unmoved
 from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Rule, TraceLine
 
+_MIN_COUNT_AT_END = 3
+"""At the end of the run, this many steps that leave a tensor out are enough for a finding."""
+_MIN_REMADE_AT_END = 4
+_MIN_REMADE_LIVE = 24
+"""A layer is reported once this many steps have each made it anew: at the end of the run, and while it goes on."""
 _NOTES = {
     "buffer": (
         f"gradients reach the buffer {TENSOR_NAMES}, which nothing updates",
@@ -57,19 +68,19 @@ class UnoptimizedParam(Rule):
     """
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Sort the leaves that nothing updates into those that last and those that live for one step, and
-        report them.
-        """
+        """Report the unclaimed weights that outlast a step, those lost in a rebuild, and those that live for one
+        step."""
         left_out: dict[Line, list[Unclaimed]] = {}
         remade: dict[Site, list[Unclaimed]] = {}
-        for found in unclaimed(self.ledger):
-            leaf, cohort, backward = found
-            if not (update := backward.source.update) or leaf.derived:  # a derived leaf is for `non-leaf-param`
+        for entry in unclaimed(self.ledger):
+            leaf, cohort, backward = entry
+            update = backward.source.update
+            if not update or leaf.derived:  # a derived leaf is for `non-leaf-param`
                 continue
             if backward.step > cohort.first_step and looks_like_a_weight(leaf, backward):
-                left_out.setdefault(_blamed_site(update).file_line, []).append(found)
+                left_out.setdefault(_blamed_site(update).file_line, []).append(entry)
             elif leaf.made_at and not cohort.is_alive and update.owner:
-                remade.setdefault(leaf.made_at, []).append(found)
+                remade.setdefault(leaf.made_at, []).append(entry)
         for group in left_out.values():
             yield from self._by_kind(group)
         yield from self._lost_in_rebuild()
@@ -77,23 +88,25 @@ class UnoptimizedParam(Rule):
             yield _made_on_every_step(site, group)
 
     def _by_kind(self, group: list[Unclaimed]) -> Iterator[Draft]:
-        """Give a warning for the weights that one optimizer lacks, and notes for the buffers and copies among them."""
-        copies = self._copies_of_trained([found.leaf for found in group])
+        """Yield a warning for the weights that one optimizer lacks, and notes for the buffers and copies among them."""
+        copies = self._copies_of_trained([entry.leaf for entry in group])
 
-        def kind_of(found: Unclaimed) -> str:
-            if found.leaf.is_buffer:
+        def kind_of(entry: Unclaimed) -> str:
+            if entry.leaf.is_buffer:
                 return "buffer"
-            return "copy" if found.leaf in copies else "weight"
+            return "copy" if entry.leaf in copies else "weight"
 
         for kind, alike in grouped(group, kind_of).items():
             draft = self._left_out(alike)
             if kind in _NOTES:
-                draft.severity, (draft.message, draft.help) = "note", _NOTES[kind]
+                draft.severity = "note"
+                draft.message, draft.help = _NOTES[kind]
             yield draft
 
     def _copies_of_trained(self, leaves: list[Leaf]) -> set[Leaf]:
-        """Give the leaves of networks that started with the very values of trained tensors, as a target
-        network does.
+        """Return the leaves of networks that started with the very values of trained tensors, as a target network does.
+
+        `first_digest` is a hash of those values. A leaf in a plain container never counts as a copy.
         """
         trained = leaves_in(cohort for cohort in self.ledger.cohorts() if cohort.counts.updates)
         trained_digests = {leaf.first_digest for leaf in trained}
@@ -106,7 +119,8 @@ class UnoptimizedParam(Rule):
 
     def _left_out(self, group: list[Unclaimed]) -> Draft:
         """Describe tensors that the optimizer was never given. The first of them decides the advice."""
-        leaves, (leaf, first, backward) = [found.leaf for found in group], group[0]
+        leaves = [entry.leaf for entry in group]
+        leaf, first, backward = group[0]
         update = backward.source.update
         assert update
         advice, fix = _repair(leaf, update)
@@ -127,7 +141,7 @@ class UnoptimizedParam(Rule):
             count=steps,
             evidence=unmoved(leaves, self.ledger, steps),
             fix=fix,
-            min_count_to_report_at_end=3,
+            min_count_to_report_at_end=_MIN_COUNT_AT_END,
             min_count_to_report_live=PROVISIONAL_AFTER,
         )
 
@@ -135,22 +149,32 @@ class UnoptimizedParam(Rule):
         """Report the tensors that one optimizer trained, and that the optimizer which took over from it lacks."""
         lost: dict[tuple[OptimizerRecord, OptimizerRecord], list[Cohort]] = {}
         for cohort in self.ledger.cohorts():
-            old, backward = cohort.latest.update and cohort.latest.update.owner, cohort.latest.backward
-            new = backward.source.update.owner if backward and backward.source.update else None
-            if old and new and backward and cohort.optimizers[-1:] == (old,) and not cohort.is_evaluating:
-                has_taken_over = old.last_pass < new.first_pass and not set(old.leaves).isdisjoint(new.leaves)
-                if has_taken_over and backward.number >= new.last_pass and not cohort.counts.moves:
-                    lost.setdefault((old, new), []).append(cohort)
+            backward = cohort.latest.backward
+            if not backward or not backward.source.update or not cohort.latest.update:
+                continue
+            old = cohort.latest.update.owner
+            new = backward.source.update.owner
+            # `moves` counts the changes of the weights outside any `optimizer.step()`.
+            if not old or not new or cohort.is_evaluating or cohort.counts.moves:
+                continue
+            is_left_with_old = cohort.optimizers[-1:] == (old,)
+            has_taken_over = old.last_pass < new.first_pass and not set(old.leaves).isdisjoint(new.leaves)
+            still_gets_gradient = backward.number >= new.last_pass
+            if is_left_with_old and has_taken_over and still_gets_gradient:
+                lost.setdefault((old, new), []).append(cohort)
         for (old, new), cohorts in lost.items():
             yield self._draft_of_rebuild(old, new, cohorts)
 
     def _draft_of_rebuild(self, old: OptimizerRecord, new: OptimizerRecord, cohorts: list[Cohort]) -> Draft:
         """Describe the cohorts that the optimizer `old` trained, and that `new` was not given."""
-        leaves, first, backward = dict.fromkeys(leaves_in(cohorts)), cohorts[0], cohorts[0].latest.backward
+        leaves = dict.fromkeys(leaves_in(cohorts))
+        first = cohorts[0]
+        backward = first.latest.backward
         assert backward and backward.source.update
-        step, steps = first.step + 1, max(backward.source.update.step - first.step, new.steps)
+        step = first.step + 1  # the first step without an update
+        steps = max(backward.source.update.step - first.step, new.steps)
         # To go on with only a small part of the model is a way to fine-tune, so losing most of it is a note.
-        is_small_loss = 2 * sum(leaf.size for leaf in leaves) < sum(leaf.size for leaf in old.leaves)
+        keeps_most = 2 * sum(leaf.size for leaf in leaves) < sum(leaf.size for leaf in old.leaves)
         not_given = "the new one is not given it" + (": a group is empty" if new.has_empty_group else "")
         return Draft(
             new.made_at or new.last_step,
@@ -165,31 +189,31 @@ class UnoptimizedParam(Rule):
             leaves,
             count=steps,
             evidence=unmoved(leaves, self.ledger, steps),
-            severity=None if is_small_loss or new.has_empty_group else "note",
-            min_count_to_report_at_end=3,
+            severity=None if keeps_most or new.has_empty_group else "note",
+            min_count_to_report_at_end=_MIN_COUNT_AT_END,
             min_count_to_report_live=PROVISIONAL_AFTER,
         )
 
 
 def _made_on_every_step(site: Site, group: list[Unclaimed]) -> Draft:
     """Describe a layer that is made inside the forward pass. Only the first step's tensors are named."""
-    steps = {found.cohort.first_step for found in group}
+    steps = {entry.cohort.first_step for entry in group}
     return Draft(
         site,
         f"each step makes {TENSOR_NAMES} anew, so no optimizer can train them",
         "create the layer once, in `__init__`, before the optimizer",
         min(steps),
         [TraceLine("made", "a new layer with fresh random weights is made on every step", site)],
-        dict.fromkeys(found.leaf for found in group if found.cohort.first_step == min(steps)),
+        dict.fromkeys(entry.leaf for entry in group if entry.cohort.first_step == min(steps)),
         count=len(steps),
         evidence=f"in {counted(len(steps), 'step')}, none of these tensors got an update",
-        min_count_to_report_at_end=4,  # at the end of the run, four steps that each made a new layer are enough
-        min_count_to_report_live=24,  # while it goes on, the finding waits for this many
+        min_count_to_report_at_end=_MIN_REMADE_AT_END,
+        min_count_to_report_live=_MIN_REMADE_LIVE,
     )
 
 
 def _repair(leaf: Leaf, update: Update) -> tuple[str, fixes.Fix]:
-    """Give the advice and the patch, which depend on why `parameters()` left the leaf out."""
+    """Return the advice and the patch, which depend on why `parameters()` left the leaf out."""
     given_at = update.owner.made_at if update.owner else None
     if leaf.container:
         is_in_module = leaf.is_parameter and "." in leaf.name.rpartition("]")[2]  # as in `layers[0].weight`
@@ -212,5 +236,5 @@ def _network(leaf: Leaf) -> str:
 
 
 def _blamed_site(update: Update) -> Site:
-    """Give the line that builds the update's optimizer, or else that of the update itself."""
+    """Return the line that builds the update's optimizer, or else that of the update itself."""
     return (update.owner and update.owner.made_at) or update.site

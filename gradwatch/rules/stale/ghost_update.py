@@ -1,9 +1,12 @@
 """This module holds the rule `ghost-update`: an optimizer moves a tensor that got no gradient.
 
-It works in two parts. At each step, `applied` notes the *idle* tensors, whose `.grad` is only zeros or a left-over. On
-a sampled step, which compares the weights, `checked` then reports those that did move. `rules/engine/runner.py` calls
-the methods marked with `@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of
-leaf tensors with one history; see `ledger/__init__.py`.
+It works in two parts. At each step, `applied` notes the *idle* tensors, whose `.grad` is only zeros or left over from
+an earlier step. On a *sampled* step, one of the few at which the observer compares the weights, `checked` then reports
+those that did move. Asking for `Measurement.VALUES` makes the next steps sampled ones.
+
+The engine calls the `@on` methods as the program runs. A *draft* is a finding in the making. A *cohort* is the ledger's
+record of leaf tensors that share one history. Its *pending* passes are the `backward()` calls whose gradient no update
+has applied yet. An update's *owner* is its optimizer.
 """
 
 from __future__ import annotations
@@ -22,6 +25,13 @@ from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common.queries import first_leaf, leaves_in
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streaks
+
+_MIN_COUNT = 2
+"""The tensors must be seen to move in this many steps."""
+_MOST_MODELS = 256
+_MOST_MEASURED_LEAVES = 64
+_MOST_TRIES = 8
+"""The size of the move is asked for only until the fault has been counted this often."""
 
 
 class _Idle(NamedTuple):
@@ -72,18 +82,20 @@ class GhostUpdate(Rule):
         self._idle_steps = Streaks[tuple[Line, Leaf | None]]()
         """For each line and model, this counts the steps on such a cohort, whether or not they were sampled."""
         self._models = WeakTable[Draft, set[Leaf | None]]()
-        """These are the models that each draft is about."""
+        """These are the models that each draft is about. A model is known by one of its leaves."""
         self._asked = BoundedDict[int, None](4096)
         """A sampled step has been requested for the cohorts whose first leaves have these ids."""
 
     @on(Applied, skip_routine=True, unless_nonempty=("_idle",))
     def applied(self, fact: Applied) -> None:
         """Note the step's idle cohorts, and ask for a sampled step when one is idle for the first time."""
-        self._idle, update = None, fact.update
-        if not fact.step or not (idle := _idle_cohorts(fact)):
+        self._idle = None
+        update = fact.update
+        if not fact.step or not (idle := _idle_cohorts(fact)):  # an update by hand has no `step`
             return
         self._idle = update, idle
-        self._idle_steps[update.site.file_line, self.ledger.model_id(idle[0].cohort.leaves)].mark_seen(update.step)
+        model = self.ledger.model_id(idle[0].cohort.leaves)
+        self._idle_steps[update.site.file_line, model].mark_seen(update.step)
         if unasked := [key for cohort, _ in idle if (key := first_leaf(cohort).id) not in self._asked]:
             for key in unasked:
                 self._asked[key] = None
@@ -94,22 +106,28 @@ class GhostUpdate(Rule):
         """Report the idle tensors that this sampled step has moved, and ask for the size of the move as evidence."""
         if self._idle is None:
             return
-        (update, idle), self._idle = self._idle, None
+        update, idle = self._idle
+        self._idle = None
         moved = [entry for entry in idle if not event.moved.isdisjoint(entry.cohort.leaves)]
         if not moved or not (optimizer := update.owner):
             return
         leaves = [leaf for leaf in leaves_in(entry.cohort for entry in moved) if leaf in event.moved]
         draft = self.count_fault(update.site.file_line, leaves, lambda: _draft(moved[0], update, optimizer))
-        if len(models := self._models.setdefault(draft, set())) < 256:
+        models = self._models.setdefault(draft, set())
+        if len(models) < _MOST_MODELS:
             models.add(self.ledger.model_id(leaves))
         if changes := [event.changes[leaf].relative for leaf in leaves if leaf in event.changes]:
             draft.evidence = f"step {update.step} moved them by up to {max(changes):.2%} of their size (from a sample)"
             self.withdraw(Measurement.VALUES, purpose="changes")
-        elif not draft.evidence and draft.count < 8:
-            self.ask(Measurement.VALUES, leaves[:64], passes=8, purpose="changes")
+        elif not draft.evidence and draft.count < _MOST_TRIES:
+            self.ask(Measurement.VALUES, leaves[:_MOST_MEASURED_LEAVES], passes=8, purpose="changes")
 
     def is_standing(self, draft: Draft) -> bool:
-        """The finding always stands. Where some of its models' steps were not sampled, mark its count as partial."""
+        """Return `True`, since this finding is never withdrawn, and bring the draft's `last_ok_step` up to date.
+
+        If some idle steps were not sampled, that is the step before the first idle one, and the report then says that
+        the fault may have begun earlier and happened more often than was seen.
+        """
         streaks = [self._idle_steps[draft.site.file_line, model] for model in self._models[draft]]
         has_unsampled_steps = sum(streak.count for streak in streaks) > draft.count
         draft.last_ok_step = min(streak.first_step for streak in streaks) - 1 if has_unsampled_steps else None
@@ -117,13 +135,14 @@ class GhostUpdate(Rule):
 
 
 def _idle_cohorts(fact: Applied) -> list[_Idle]:
-    """Give the step's idle cohorts. A step on nothing but old gradients is left to `reused-grad`."""
+    """Return the step's idle cohorts. A step on nothing but old gradients is left to `reused-grad`."""
     has_new_gradient = any(cohort.grad.pending for cohort in fact.cohorts)
     idle = []
     for cohort in fact.cohorts:
         grad = cohort.grad
         is_left_over = has_new_gradient and grad.applied_by and grad.applied_by.owner is fact.update.owner
-        if not (grad.pending or grad.is_foreign) and (grad.is_zero or cohort.is_frozen or is_left_over):
+        is_fresh = grad.pending or grad.is_foreign  # from a backward pass, or written by the program itself
+        if not is_fresh and (grad.is_zero or cohort.is_frozen or is_left_over):
             idle.append(_Idle(cohort, grad.applied_by))
     return idle
 
@@ -150,6 +169,6 @@ def _draft(idle: _Idle, update: Update, optimizer: OptimizerRecord) -> Draft:
         update.step,
         lines,
         fix=fix,
-        min_count_to_report_at_end=2,
-        min_count_to_report_live=2,
+        min_count_to_report_at_end=_MIN_COUNT,
+        min_count_to_report_live=_MIN_COUNT,
     )

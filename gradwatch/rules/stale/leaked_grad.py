@@ -1,10 +1,13 @@
-"""This module holds the rule `leaked-grad`: an update applies gradient from a backward pass that was for something
-else.
+"""This module holds the rule `leaked-grad`: an update applies gradient from a pass that was meant for something else.
 
-It looks at updates that apply several passes from different lines, and asks of each pass whether it has another
-*purpose*: to train another optimizer's model, to get an input's gradient, or to evaluate. If not, it is just a second
-loss term. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+It looks at optimizer steps that apply several backward passes which differ in their line or in train and eval mode. Of
+each pass it asks whether it has another *purpose*: to train another optimizer's model, to get an input's gradient, or
+to evaluate. If not, it is just a second loss term.
+
+The engine calls the `@on` methods as the program runs. A *draft* is a finding in the making. A *cohort* is the ledger's
+record of leaf tensors that share one history. Its *pending* passes are the `backward()` calls whose gradient no update
+has applied yet. An update's *owner* is its optimizer, or `None` if the program changed the weights by hand. A `fix` is
+the patch that `gradwatch fix` offers.
 """
 
 from __future__ import annotations
@@ -19,6 +22,8 @@ from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
 
 _SMALL_DEGREES = 5
 """A leak that turns the gradient by less than this is a note."""
+_MIN_COUNT_LIVE = 2
+"""While the run goes on, wait for a second leak, at which the requested samples can show whether it is only a note."""
 Purpose = OptimizerRecord | str
 """A purpose is another optimizer, or words for some other use."""
 
@@ -72,13 +77,14 @@ class LeakedGrad(Rule):
             if len(set(map(_kind, passes))) == 1:
                 continue
             if leaks := [(suspect, purpose) for suspect in passes if (purpose := _purpose(suspect, passes, owner))]:
-                self._record(cohorts, leaks, fact.update, owner)
+                self._count_leak(cohorts, leaks, fact.update, owner)
 
-    def _record(
+    def _count_leak(
         self, cohorts: list[Cohort], leaks: list[tuple[Pass, Purpose]], update: Update, owner: OptimizerRecord
     ) -> None:
         """Count the first leak, and set the severity by how far all the leaks turn the gradient."""
-        (leak, purpose), leaking = leaks[0], {_kind(backward) for backward, _ in leaks}
+        leak, purpose = leaks[0]
+        leaking = {_kind(backward) for backward, _ in leaks}
 
         def is_meant(backward: Pass) -> bool:
             return _kind(backward) not in leaking
@@ -90,8 +96,11 @@ class LeakedGrad(Rule):
         subject = f"the gradient applied at step {update.step}"
         angle = contamination.measure(self, draft, cohorts, subject, "what was meant", is_meant)
         if angle is not None:
-            self.outbox.should_publish |= angle >= _SMALL_DEGREES
-            draft.severity = "note" if angle < _SMALL_DEGREES else None
+            if angle >= _SMALL_DEGREES:
+                draft.severity = None  # the rule's own severity
+                self.outbox.should_publish = True
+            else:
+                draft.severity = "note"
 
 
 def _draft(leak: Pass, purpose: Purpose, own: Pass, update: Update, owner: OptimizerRecord) -> Draft:
@@ -116,12 +125,21 @@ def _draft(leak: Pass, purpose: Purpose, own: Pass, update: Update, owner: Optim
         advice = f"call `{owner.name}.step()` before this pass, or limit the pass with `backward(inputs=…)`"
     message = f"the update of {TENSOR_NAMES} applies gradient from a backward pass meant for {words}"
     return Draft(
-        leak.site, message, advice, update.step, lines, fix=_fix(leak, purpose, own, update), min_count_to_report_live=2
+        leak.site,
+        message,
+        advice,
+        update.step,
+        lines,
+        fix=_fix(leak, purpose, own, update),
+        min_count_to_report_live=_MIN_COUNT_LIVE,
     )
 
 
 def _fix(leak: Pass, purpose: Purpose, own: Pass, update: Update) -> fixes.Fix | None:
-    """Choose the patch. There is none where one line, as in a helper, makes both passes."""
+    """Choose the patch: a clear after a leak that comes first, or else `backward(inputs=…)` on the leak.
+
+    There is none where one line, as in a helper, makes both passes, or where a later leak has no named optimizer.
+    """
     if leak.site._replace(callers=()) == own.site._replace(callers=()):
         return None
     if leak.number < own.number:
@@ -132,16 +150,16 @@ def _fix(leak: Pass, purpose: Purpose, own: Pass, update: Update) -> fixes.Fix |
 
 
 def _kind(backward: Pass) -> tuple[Site, bool]:
-    """Give what the micro-batches of one loss have in common: their site, and their train or eval mode."""
+    """Return what the micro-batches of one loss have in common: their site, and their train or eval mode."""
     return backward.site, backward.began.is_evaluating
 
 
 def _purpose(suspect: Pass, passes: tuple[Pass, ...], owner: OptimizerRecord) -> Purpose | None:
-    """Tell what else the suspect was for, or give `None` if it may be meant for `owner` like the other passes.
+    """Return what else the suspect was for, or `None` if it may be meant for `owner` like the other passes.
 
-    A *consumer* of a `backward()` line is an optimizer that has applied its gradient, or `None` if the program used the
-    gradient by hand. A pass's `owners` are the optimizers whose leaves it reached. `feeds` has a pair (a, b) if the
-    output of a's model went into b's model.
+    A *consumer* of a pass's line (its `source`) is an optimizer that has applied that line's gradient, or `None` if the
+    program used the gradient by hand. A pass's `owners` are the optimizers whose leaves it reached, with `None` for
+    leaves in no optimizer. `feeds` has a pair (a, b) if the output of a's model went into b's model.
     """
     others = [backward for backward in passes if _kind(backward) != _kind(suspect)]
     if suspect.began.is_evaluating and others and not any(other.began.is_evaluating for other in others):
@@ -152,11 +170,17 @@ def _purpose(suspect: Pass, passes: tuple[Pass, ...], owner: OptimizerRecord) ->
     for consumer in suspect.source.consumers - {owner}:
         if consumer not in suspect.owners:
             continue
-        # Either the pass only went through the owner's leaves to reach the consumer's, as a generator's loss does,
-        # or the consumer takes this pass and leaves the other, as a discriminator does.
-        is_passing_through = (consumer and consumer.optimizer, owner.optimizer) in suspect.began.feeds
-        for other in (other for other in others if other.site != suspect.site):
-            is_left = consumer is not None and consumer in other.owners and consumer not in other.source.consumers
-            if (is_passing_through and consumer not in other.owners) or (is_left and not is_passing_through):
+        consumer_feeds_owner = (consumer and consumer.optimizer, owner.optimizer) in suspect.began.feeds
+        for other in others:
+            if other.site == suspect.site:
+                continue
+            if consumer_feeds_owner:
+                # Only the suspect goes on through the owner's leaves to the consumer's, as a generator's loss does.
+                is_for_consumer = consumer not in other.owners
+            else:
+                # Both passes reach the consumer, which applies only the suspect, as a discriminator's optimizer does.
+                reaches_consumer = consumer is not None and consumer in other.owners
+                is_for_consumer = reaches_consumer and consumer not in other.source.consumers
+            if is_for_consumer:
                 return consumer or "an input's gradient"
     return None

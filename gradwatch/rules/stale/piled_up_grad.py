@@ -2,8 +2,12 @@
 
 It fires where a gradient is read, added to by another `backward()` with no clear in between, and read again. That is
 harmless logging if an update later applies the sum, so the finding is withdrawn once any update uses that `backward()`
-line. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+line. While the run goes on, it is shown only after `PROVISIONAL_AFTER` such reads, or once the sum is gone.
+
+The engine calls the `@on` methods as the program runs. A *draft* is a finding in the making. A *cohort* is the ledger's
+record of leaf tensors that share one history. Its *pending* passes are the `backward()` calls whose gradient no update
+has applied yet. A pass's `source` sums up its `backward()` line, and `source.update` is the latest update that applied
+that line's gradient.
 """
 
 from __future__ import annotations
@@ -63,28 +67,31 @@ class PiledUpGrad(Rule):
     def read(self, fact: FirstRead) -> None:
         """Count a read that follows an earlier read and a new pass, with no clear or update in between."""
         cohort = fact.cohort
-        if (
-            not cohort.grad.read_before
-            or not cohort.grad.pending
-            or (backward := cohort.grad.pending[-1]).source.update
-        ):
+        if not cohort.grad.read_before or not cohort.grad.pending:
+            return
+        backward = cohort.grad.pending[-1]
+        if backward.source.update:
             return
         draft = self.count_fault(
             backward.site.file_line, cohort.leaves, lambda: self._draft(cohort, backward, fact.site)
         )
-        if backward.site.file_line in self.drafts:
+        if backward.site.file_line in self.drafts:  # a rule keeps only so many drafts
             self._sources[draft] = backward.source
         subject = f"the gradient of {summarise([leaf.name for leaf in cohort.leaves])} that was read"
         contamination.measure(self, draft, [cohort], subject, "the latest pass's own", lambda other: other is backward)
 
     @on(ev.GradCleared, ev.LeavesDied, skip_routine=True, unless_nonempty=("_sources",))
-    def given_up(self, event: ev.GradCleared | ev.LeavesDied) -> None:
-        """Show a draft at once when its sum is cleared or freed and no optimizer holds it: no update can come now."""
+    def sum_discarded(self, event: ev.GradCleared | ev.LeavesDied) -> None:
+        """Show a draft at once when its sum is cleared or freed and no optimizer holds it: no update can come now.
+
+        This is called only while `_sources` is non-empty.
+        """
         for draft, source in self._sources.items():
             if draft.min_count_to_report_live > 1 and not source.update:
                 cohorts = self.ledger.cohorts_of(leaf for leaf in event.leaves if leaf in draft.leaves)
                 if any(not cohort.optimizers for cohort in cohorts):
-                    draft.min_count_to_report_live, self.outbox.should_publish = 1, True
+                    draft.min_count_to_report_live = 1
+                    self.outbox.should_publish = True
 
     def is_standing(self, draft: Draft) -> bool:
         """Keep the finding only as long as no update has applied that line's gradient."""

@@ -1,9 +1,11 @@
 """This module holds the rule `reused-grad`: one gradient is applied twice, with no backward pass in between.
 
 That happens where `step()` is called twice, where two optimizers hold a tensor, or where one lists it twice. (If a new
-pass is added to the old gradient first, that is `stale-grad`.) `rules/engine/runner.py` calls the methods marked with
-`@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one
-history; see `ledger/__init__.py`.
+pass is added to the old gradient first, that is `stale-grad`.)
+
+The engine calls the `@on` methods as the program runs. A *draft* is a finding in the making. A *cohort* is the ledger's
+record of leaf tensors that share one history. Its *pending* passes are the `backward()` calls whose gradient no update
+has applied yet. An update's *owner* is its optimizer, or `None` if the program changed the weights by hand.
 """
 
 from __future__ import annotations
@@ -46,8 +48,10 @@ class ReusedGrad(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._reused_pass = self._times = 0
-        """These are the number of the latest pass whose gradient was applied again, and how often it was applied."""
+        self._reused_pass = 0
+        """This is the number of the latest backward pass whose gradient was applied again."""
+        self._times_applied = 0
+        """That gradient has been applied this often."""
 
     @on(Applied, skip_routine=True)
     def applied(self, fact: Applied) -> None:
@@ -57,6 +61,7 @@ class ReusedGrad(Rule):
             self._check_second_step(fact, optimizer)
 
     def _check_listing(self, fact: Applied, optimizer: OptimizerRecord) -> None:
+        """Count a step that applies a new gradient to tensors which the optimizer lists more than once."""
         if not optimizer.repeated:
             return
         updated = leaves_in(cohort for cohort in fact.cohorts if cohort.grad.pending)
@@ -69,20 +74,23 @@ class ReusedGrad(Rule):
         first_updates: dict[Cohort, Update] = {}
         for cohort in fact.cohorts:
             first = cohort.grad.applied_by
-            if not first or not first.owner or cohort.grad.pending or cohort.grad.is_foreign or cohort.is_frozen:
+            if not first or not first.owner or cohort.is_frozen:
+                continue
+            if cohort.grad.pending or cohort.grad.is_foreign:  # a pass, or the program itself, has changed it since
                 continue
             # An optimizer's own left-over, in a step that has new gradients too, is for `ghost-update`.
             if first.owner is not optimizer or not has_new_gradient:
                 first_updates[cohort] = first
         if not first_updates:
             return
-        earlier, update = next(iter(first_updates.values())), fact.update
+        earlier = next(iter(first_updates.values()))
+        update = fact.update
         draft = self.count_fault(
             update.site.file_line, leaves_in(first_updates), lambda: _stepped_twice(earlier, update)
         )
-        self._times = self._times + 1 if self._reused_pass == self.ledger.backwards else 2
+        self._times_applied = self._times_applied + 1 if self._reused_pass == self.ledger.backwards else 2
         self._reused_pass = self.ledger.backwards
-        draft.evidence = f"the gradient of one backward pass was applied {self._times} times"
+        draft.evidence = f"the gradient of one backward pass was applied {self._times_applied} times"
 
 
 def _listed_twice(optimizer: OptimizerRecord, update: Update) -> Draft:

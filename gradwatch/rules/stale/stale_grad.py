@@ -1,9 +1,13 @@
 """This module holds the rule `stale-grad`, which finds a forgotten `zero_grad()`.
 
 A gradient is *stale* if an update has applied it, nothing has cleared it, and another backward pass has added to it.
-Gradient accumulation is not stale, since nothing has applied the sum yet. Updates by hand count as well as steps.
-`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+The rule reports the next update of the same kind: `optimizer.step()` after a step, or an update by hand after one by
+hand. Gradient accumulation is not stale, since nothing has applied the sum yet.
+
+The engine calls the `@on` methods as the program runs. A *draft* is a finding in the making. A *cohort* is the ledger's
+record of leaf tensors that share one history. Its *pending* passes are the `backward()` calls whose gradient no update
+has applied yet. An update's *owner* is its optimizer, or `None` if the program changed the weights by hand. A `fix` is
+the patch that `gradwatch fix` offers.
 """
 
 from __future__ import annotations
@@ -18,6 +22,9 @@ from gradwatch.model.values import Value
 from gradwatch.rules.common import contamination
 from gradwatch.rules.common.queries import first_leaf, leaves_in
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
+
+_MOST_OTHER_UPDATES = 8
+"""The patch clears after the steps of at most this many further optimizers."""
 
 
 class StaleGrad(Rule):
@@ -52,12 +59,13 @@ class StaleGrad(Rule):
         update = fact.update
         if not (stale := [cohort for cohort in fact.cohorts if _is_stale(cohort, update)]):
             return
-        draft = self._record(stale, update)
+        draft = self._count_stale(stale, update)
         # Several optimizers may apply the same line's gradient, and the patch has to clear them all.
-        if isinstance(fix := draft.fix, fixes.AddClear) and update.site not in (fix.update, *fix.other_updates):
-            draft.fix = replace(fix, other_updates=(*fix.other_updates[:7], update.site))
+        fix = draft.fix
+        if isinstance(fix, fixes.AddClear) and update.site not in (fix.update, *fix.other_updates):
+            draft.fix = replace(fix, other_updates=(*fix.other_updates[: _MOST_OTHER_UPDATES - 1], update.site))
         subject = f"the gradient applied at step {update.step}"
-        contamination.measure(self, draft, stale, subject, "that step's own", lambda _: True)
+        contamination.measure(self, draft, stale, subject, "that step's own", is_meant=lambda _: True)
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
@@ -65,21 +73,23 @@ class StaleGrad(Rule):
 
         The change of the weights that makes it an update is seen only later.
         """
-        cohort, earlier = fact.cohort, fact.cohort.grad.applied_by
+        cohort = fact.cohort
+        earlier = cohort.grad.applied_by
         if earlier and earlier.owner is None and earlier.site == fact.site and cohort.grad.pending:
-            self._record([cohort], Update(None, fact.site, cohort.step + 1))
+            self._count_stale([cohort], Update(owner=None, site=fact.site, step=cohort.step + 1))
 
-    def _record(self, stale: list[Cohort], update: Update) -> Draft:
+    def _count_stale(self, stale: list[Cohort], update: Update) -> Draft:
+        """Count the update under the line of the `backward()` that added to the stale gradient, and return its
+        draft."""
         return self.count_fault(
             stale[0].grad.pending[-1].site.file_line, leaves_in(stale), lambda: self._draft(stale, update)
         )
 
     def _draft(self, stale: list[Cohort], update: Update) -> Draft:
-        """Describe the fault. It is blamed on a clear that misses these tensors, if there is one, or else on
-        `backward()`.
-        """
+        """Describe the fault. Blame a clear that misses these tensors, if there is one, and otherwise `backward()`."""
         first = stale[0]
-        earlier, backward = first.grad.applied_by or update, first.grad.pending[-1]
+        earlier = first.grad.applied_by or update
+        backward = first.grad.pending[-1]
         partial_clear = self._clear_of_siblings(stale, update)
         clear = f"{update.owner.name}.zero_grad()" if update.owner else f"{first_leaf(first).name}.grad = None"
         if partial_clear:
@@ -104,16 +114,20 @@ class StaleGrad(Rule):
 
     def _clear_of_siblings(self, stale: list[Cohort], update: Update) -> Site | None:
         """Find a clear that reached the other tensors of the same optimizer's last step, but not the stale ones."""
-        earlier, since = stale[0].grad.applied_by, stale[0].grad.pending[0].number - 1
+        earlier = stale[0].grad.applied_by
+        if not earlier or not update.owner:
+            return None
+        previous_pass = stale[0].grad.pending[0].number - 1
         for other in self.ledger.cohorts():
-            is_sibling = earlier and update.owner and other.latest.update is earlier
-            if is_sibling and other.latest.clear and other.latest.clear.line and other.latest.clear_after_pass >= since:
-                return other.latest.clear
+            latest = other.latest
+            is_cleared_since = latest.clear and latest.clear.line and latest.clear_after_pass >= previous_pass
+            if latest.update is earlier and is_cleared_since:
+                return latest.clear
         return None
 
 
 def _is_stale(cohort: Cohort, update: Update) -> bool:
-    """Tell whether the update applies a new pass on top of a gradient that an update of its own kind has applied.
+    """Return whether the update applies a new pass on top of a gradient that an update of its own kind has applied.
 
     A move by hand before an optimizer's step is a perturbation, as in SAM, and uses nothing up.
     """
