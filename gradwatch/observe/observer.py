@@ -75,7 +75,7 @@ class Observer:
         self.lock = threading.RLock()
         self.watch = watch
         self.news = watch.runner
-        """This is the rules' engine. Its `has_news` is set when there may be a finding for `watch.publish`."""
+        """This is the rules' engine. Its `should_publish` is set when there may be a finding for `watch.publish`."""
         self.is_strict = is_strict
         self.is_scoped = is_scoped
         self.measures_every_sample = is_thorough
