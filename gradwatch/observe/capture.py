@@ -47,7 +47,7 @@ class Capture(Probe):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self.runs_from = 0  # on every pass, sampled or not
+        self.kept_active_from = 0  # on every pass, sampled or not
         self._data = BoundedDict[Batch, object](_MOST_BATCHES)
         self._random_now = _random_state()
         """This is the random state as of the latest fetch, pass or step, and so before the next forward pass."""

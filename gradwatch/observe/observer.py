@@ -74,7 +74,7 @@ class Observer:
         """
         self.lock = threading.RLock()
         self.watch = watch
-        self.news = watch.runner
+        self.rule_runner = watch.runner
         """This is the rules' engine. Its `should_publish` is set when there may be a finding for `watch.publish`."""
         self.is_strict = is_strict
         self.is_scoped = is_scoped
@@ -184,9 +184,9 @@ class Observer:
             self._usual_always_waits = self.queue.always_waits
         self.queue.always_waits = is_due or self._usual_always_waits
         if is_due:
-            self.weights.stay()  # the probe then runs on steps that are not sampled too
+            self.weights.keep_active()  # the probe then runs on steps that are not sampled too
         else:
-            self.weights.leave()
+            self.weights.stop_keeping_active()
 
     def is_stuck(self) -> bool:
         """Return whether a device fails to answer, as behind a collective operation that hangs.
@@ -240,7 +240,7 @@ class Observer:
             self.watch.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
         if self.weights.by_hand:  # weights were sampled, to see whether the program updates them without an optimizer
             self.weights.compare(is_over=True)
-        if self.tracing.runs_from != NEVER:  # the line tracer may be on, and would slow our own code down
+        if self.tracing.kept_active_from != NEVER:  # the line tracer may be on, and would slow our own code down
             return tracer().untraced(self.passes.begin, call, graph, is_inside_step)
         return self.passes.begin(call, graph, is_inside_step)
 
@@ -303,7 +303,7 @@ class Observer:
             self.changes.flush()
         else:
             self.changes.settle()
-            self.probes.tell_all("refresh")
+            self.probes.call_all("before_report")
         self.queue.drain()
         copy_versions(list(self.registry.leaves.values()))
 
@@ -325,7 +325,7 @@ class Observer:
         self.changes.catch_up_all(self.registry.living())
         self.finite.judge_by_hand()
         self.queue.drain()
-        self.probes.tell_all("finish")
+        self.probes.call_all("finish")
         self.queue.drain()
         if not isinstance(error, Exception):
             self.endings.ended()

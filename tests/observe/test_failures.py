@@ -95,7 +95,7 @@ WAYS_IN = [
         (kind, name)
         for kind in PROBES
         for name in ("before_backward", "after_step")
-        if name in vars(kind) and Trigger.SAMPLED_STEP in kind.triggers
+        if name in vars(kind) and Trigger.SAMPLED_STEP in kind.active_on
     ),
 ]
 

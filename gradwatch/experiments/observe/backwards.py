@@ -50,8 +50,8 @@ class _FunctionCall(NamedTuple):
 class CustomBackwards(Probe):
     """This probe (see `observe/probes/probe.py`) notices the calls of custom Functions, and keeps a few to test."""
 
-    triggers = (Trigger.NEW_GRAPH, Trigger.SAMPLED_STEP)
-    needed_by = (WRONG_BACKWARD,)
+    active_on = (Trigger.NEW_GRAPH, Trigger.SAMPLED_STEP)
+    needed_by_rules = (WRONG_BACKWARD,)
 
     def __init__(self, observer: Observer, rerun: Rerun) -> None:
         super().__init__(observer)
@@ -97,7 +97,7 @@ class CustomBackwards(Probe):
                     self._used.setdefault(code, set()).add(index)
                 elif self._listens_from is not None and private.sequence_number(node) >= self._listens_from:
                     reason = availability.lacking("applies custom Functions in a way that gradwatch cannot see")
-                    self.observer.watch.lose(self.needed_by, reason)
+                    self.observer.watch.lose(self.needed_by_rules, reason)
 
     def _applying(self, node: Node, frame: FrameType) -> None:
         """Arrange to see the arguments of the call that has just made this node, if it may be one to test."""

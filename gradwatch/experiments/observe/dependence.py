@@ -54,8 +54,8 @@ class _PreparedPass(NamedTuple):
 class Dependence(Probe):
     """This probe (see `observe/probes/probe.py`) stays on until each `backward()` line has had its tested passes."""
 
-    triggers = (Trigger.NEW_GRAPH,)
-    needed_by = ex.ON_THE_GRAPH
+    active_on = (Trigger.NEW_GRAPH,)
+    needed_by_rules = ex.ON_THE_GRAPH
 
     def __init__(self, observer: Observer, rerun: ex.Rerun) -> None:
         super().__init__(observer)
@@ -77,9 +77,9 @@ class Dependence(Probe):
             self._until = running.number + _LONGEST_WAIT
         self._pass_counts[site.file_line] += 1
         if min(self._pass_counts.values()) < ex.TESTED_PASSES[-1] and running.number < self._until:
-            self.stay()
+            self.keep_active()
         else:
-            self.leave()
+            self.stop_keeping_active()
         if self._pass_counts[site.file_line] in ex.TESTED_PASSES:
             with self._skipping(site, ex.ON_THE_GRAPH):
                 self._run_or_put_off(self._prepare(running), ex.TESTED_PASSES.index(self._pass_counts[site.file_line]))
@@ -97,7 +97,7 @@ class Dependence(Probe):
             self._put_off.add(prepared.graph.site.file_line)
             raise CannotRun(ex.NEEDS_DRY_RUN)
 
-    def stopping(self, running: RunningPass) -> None:
+    def before_stop(self, running: RunningPass) -> None:
         """Keep the pass at which a dry run is stopped, if its line's experiments were put off."""
         if self._rerun is ex.Rerun.AFTER_THE_END and running.shape.site.file_line in self._put_off:
             with self._skipping(running.shape.site, ex.ON_THE_GRAPH):

@@ -42,11 +42,11 @@ _MOST_LOSSES = 4
 class LoaderPasses(Probe):
     """This probe (see `observe/probes/probe.py`) adds each batch that is fetched to its `LoaderPass`."""
 
-    needed_by = ("dropped-samples", "leaked-samples", "repeated-samples")
+    needed_by_rules = ("dropped-samples", "leaked-samples", "repeated-samples")
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self.runs_from = 0
+        self.kept_active_from = 0
         self.facts: dict[object, BatchFacts] = {}
         """By the source of the passes."""
         self._passes = WeakTable[Stream, tuple[LoaderPass, Any]]()

@@ -58,8 +58,8 @@ class _Buffer:
 
 
 class Buffers(Probe):
-    triggers = (Trigger.SAMPLED_STEP, Trigger.NONFINITE_LOSS)
-    needed_by = ("nonfinite-buffer",)
+    active_on = (Trigger.SAMPLED_STEP, Trigger.NONFINITE_LOSS)
+    needed_by_rules = ("nonfinite-buffer",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -80,14 +80,14 @@ class Buffers(Probe):
         """Survey the buffers if that is due. A loss that is not finite is followed up only at the next pass, by when
         the program may have put the buffers right."""
         is_sampled = self.observer.schedule.sampled
-        if self.is_staying:
+        if self.is_kept_active:
             self.finish()
         if running.culprit and self._suspicions < _MOST_SUSPICIONS:
             self._suspicions += 1
             self._note(running)
             self._is_seen = True
-            self.stay()
-        if is_sampled and self._backoff.is_due(running.number) and not self.is_staying:
+            self.keep_active()
+        if is_sampled and self._backoff.is_due(running.number) and not self.is_kept_active:
             self._note(running)
             checked = self._checked()
             peaks = reading.peaks([tensor for _, tensor in checked])
@@ -98,7 +98,7 @@ class Buffers(Probe):
         for buffer in compress(buffers, is_well):
             buffer.well_at = now
         if (not all(is_well) and self._nonfinite()) or any(buffer.broken for buffer in self._buffers.values()):
-            self.stay()
+            self.keep_active()
 
     def _note(self, running: RunningPass) -> None:
         """Remember this pass, and begin to follow the buffers of any model that is new in it."""
@@ -143,7 +143,7 @@ class Buffers(Probe):
         self.observer.queue.drain()
         found, is_seen = self._nonfinite(), self._is_seen
         self._is_seen = False
-        self.leave()
+        self.stop_keeping_active()
         still = {watched for watched, _ in found}
         mended = [buffer for buffer in self._buffers.values() if buffer.broken and buffer not in still]
         for watched in mended:

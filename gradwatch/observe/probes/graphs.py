@@ -49,8 +49,8 @@ class _Reads:
 
 
 class Graphs(Probe):
-    triggers = (Trigger.SAMPLED_STEP, Trigger.NEW_GRAPH, Measurement.GRAPH, Measurement.FORWARD_TRACE)
-    needed_by = ("broadcast-loss", "wrong-activation", "wrong-labels", "trained-target", "misweighted-grad")
+    active_on = (Trigger.SAMPLED_STEP, Trigger.NEW_GRAPH, Measurement.GRAPH, Measurement.FORWARD_TRACE)
+    needed_by_rules = ("broadcast-loss", "wrong-activation", "wrong-labels", "trained-target", "misweighted-grad")
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -84,7 +84,7 @@ class Graphs(Probe):
         if not running.graph.roots or (site not in self._sites and len(self._sites) >= _MOST_SITES):
             return
         reads = self._sites.setdefault(site, _Reads())
-        is_new = Trigger.NEW_GRAPH in observer.probes.of_pass and reads.of_new_graphs < _MOST_NEW_GRAPHS
+        is_new = Trigger.NEW_GRAPH in observer.probes.pass_triggers and reads.of_new_graphs < _MOST_NEW_GRAPHS
         is_due = observer.schedule.sampled and (reads.count < _FIRST_READS or running.number >= reads.next_pass)
         if is_new or is_due:
             reads.count, reads.next_pass = reads.count + 1, _GROWTH * running.number

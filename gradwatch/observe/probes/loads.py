@@ -57,7 +57,7 @@ class _Load(NamedTuple):
 class Loads(Probe):
     """This probe is idle until something is loaded, and then runs for one backward pass."""
 
-    needed_by = ("partial-resume",)
+    needed_by_rules = ("partial-resume",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -74,16 +74,16 @@ class Loads(Probe):
     def _admit(self, frame: FrameType) -> Site | None:
         """Give the line of a load and have the next pass checked, or give `None` if this load is not to be followed.
 
-        Once a check is due (`is_staying`), every load counts, since it may replace an earlier one.
+        Once a check is due (`is_kept_active`), every load counts, since it may replace an earlier one.
         """
         site = site_of(frame)
-        if not self.is_staying and (self._checks[site] >= _CHECKS_PER_SITE or len(self._checks) >= _MOST_SITES):
+        if not self.is_kept_active and (self._checks[site] >= _CHECKS_PER_SITE or len(self._checks) >= _MOST_SITES):
             return None
         if len(self._sites) >= _MOST_LOADS:  # too many to follow
             self._weights = LoadedWeights(self.observer.registry)
             return None
         self._sites.append(site)
-        self.stay()
+        self.keep_active()
         return site
 
     def checkpoint_read(self, content: object, frame: FrameType) -> None:
@@ -121,7 +121,7 @@ class Loads(Probe):
         weights, self._weights = self._weights, LoadedWeights(self.observer.registry)
         self._checks.update(set(self._sites))
         self._sites = []
-        self.leave()
+        self.stop_keeping_active()
         self._schedulers.review(is_over=False)  # the run that saved the checkpoint may have left schedulers to judge
         # safetensors reads weights without `torch.load`, so they are not seen.
         weights.checkpoints.is_complete = not self._has_unknown_weights and "safetensors" not in sys.modules

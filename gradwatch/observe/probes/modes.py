@@ -79,8 +79,8 @@ class _Line:
 
 
 class Modes(Probe):
-    triggers = (Trigger.EVAL_MODE,)
-    needed_by = ("wrong-mode",)
+    active_on = (Trigger.EVAL_MODE,)
+    needed_by_rules = ("wrong-mode",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -149,7 +149,7 @@ class Modes(Probe):
                 self._waiting[known] = line
                 self._has_started_tracer |= not was_on
                 tracer().on_outermost[self] = self._called
-                self.stay()
+                self.keep_active()
                 if self._has_found and _has_spare_work(line.next_forward) and not self._is_following:
                     self._follow(site, frame)
 
@@ -178,7 +178,7 @@ class Modes(Probe):
             tracer().drop_follower()
         if not self._waiting and (not self._is_following or self._calls > _MOST_CALLS):
             tracer().on_outermost.pop(self, None)
-            if self._has_started_tracer and self.observer.pass_count and not self._tracing.is_staying:
+            if self._has_started_tracer and self.observer.pass_count and not self._tracing.is_kept_active:
                 tracer().stop()
 
     def finish(self) -> None:
@@ -188,12 +188,12 @@ class Modes(Probe):
         self._waiting.clear()
         tracer().on_outermost.pop(self, None)
         if self._has_started_tracer:
-            self._tracing.stay()  # so that it stops the tracer after this pass
+            self._tracing.keep_active()  # so that it stops the tracer after this pass
         self._has_started_tracer = False
-        self.leave()
+        self.stop_keeping_active()
 
     def before_backward(self, running: RunningPass) -> None:
-        if self.is_staying:
+        if self.is_kept_active:
             self.finish()
             for line in self._lines.values():
                 if line.first_call is not None:

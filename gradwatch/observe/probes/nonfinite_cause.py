@@ -34,7 +34,7 @@ _MOST_FRAMES, _MOST_ITEMS = 8, 16
 class NonfiniteCause(Probe):
     """This probe sets up its checks before a backward pass, and hands them to `tracking/finite.py` after it."""
 
-    triggers = (Trigger.SAMPLED_STEP, Trigger.RISKY_GRAPH, Trigger.NONFINITE_LOSS, Trigger.UNKNOWN_LOSS)
+    active_on = (Trigger.SAMPLED_STEP, Trigger.RISKY_GRAPH, Trigger.NONFINITE_LOSS, Trigger.UNKNOWN_LOSS)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -53,7 +53,7 @@ class NonfiniteCause(Probe):
                 running.culprit = suspects.culprit = culprit
                 observer.finite.keep(suspects)
             return
-        if Trigger.UNKNOWN_LOSS in observer.probes.of_pass:
+        if Trigger.UNKNOWN_LOSS in observer.probes.pass_triggers:
             # The loss is still on the device. By the time it arrives, the batch will be gone, so check it now.
             if state.first_layers is None:
                 state.first_layers = nonfinite.first_layers(graph)

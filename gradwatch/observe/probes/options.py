@@ -27,8 +27,8 @@ _LONGEST_TUPLE = 16
 class Options(Probe):
     """This probe runs on some of the sampled steps, ever more seldom, and once more as the watch ends."""
 
-    triggers = (Trigger.SAMPLED_STEP,)
-    needed_by = ("ignored-option",)
+    active_on = (Trigger.SAMPLED_STEP,)
+    needed_by_rules = ("ignored-option",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)

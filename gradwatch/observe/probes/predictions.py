@@ -37,8 +37,8 @@ alike."""
 
 
 class Predictions(Probe):
-    triggers = (Trigger.SAMPLED_STEP,)
-    needed_by = ("flat-loss",)
+    active_on = (Trigger.SAMPLED_STEP,)
+    needed_by_rules = ("flat-loss",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)

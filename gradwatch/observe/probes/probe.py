@@ -74,30 +74,30 @@ class Probe:
     tensor of the program's, and no graph beyond the end of its pass.
     """
 
-    triggers: ClassVar[Collection[Trigger | Measurement]] = ()
+    active_on: ClassVar[Collection[Trigger | Measurement]] = ()
     """It is active while one of these holds. A measurement holds while a rule's request for it does."""
-    needed_by: ClassVar[tuple[str, ...]] = ()
+    needed_by_rules: ClassVar[tuple[str, ...]] = ()
     """This holds the rules that are lost if it fails. Where none is named, its failure stops the whole watch."""
 
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
-        self.runs_from = NEVER
+        self.kept_active_from = NEVER
         """This is the pass from which it runs whatever its triggers."""
 
-    def stay(self, from_pass: int = 0) -> None:
+    def keep_active(self, from_pass: int = 0) -> None:
         """Be active from the pass with this number on, or at once, whatever the triggers."""
-        if self.runs_from != from_pass:
-            self.runs_from = from_pass
-            self.observer.probes.select()
+        if self.kept_active_from != from_pass:
+            self.kept_active_from = from_pass
+            self.observer.probes.update_active()
 
-    def leave(self) -> None:
+    def stop_keeping_active(self) -> None:
         """Be active only while a trigger holds."""
-        self.stay(NEVER)
+        self.keep_active(NEVER)
 
     @property
-    def is_staying(self) -> bool:
+    def is_kept_active(self) -> bool:
         """Tell whether the probe is active because it has called `stay()`."""
-        return self.runs_from <= self.observer.pass_count
+        return self.kept_active_from <= self.observer.pass_count
 
     def before_backward(self, running: RunningPass) -> None:
         """Hear of a pass that is about to run. Its graph is whole, and still has what it saved."""
@@ -119,10 +119,10 @@ class Probe:
 
     # Every probe hears of the following, running or not.
 
-    def stopping(self, running: RunningPass) -> None:
+    def before_stop(self, running: RunningPass) -> None:
         """Hear that the program is being stopped, so that this pass will never run."""
 
-    def refresh(self) -> None:
+    def before_report(self) -> None:
         """Bring the rules up to date for a report that is made outside any pass or step."""
 
     def finish(self) -> None:
@@ -142,13 +142,13 @@ class Probes:
         self.all: list[Probe] = []
         self.active: tuple[Probe, ...] = ()
         """These probes have a trigger that holds, or have asked to stay."""
-        self.of_pass: tuple[Trigger, ...] = ()
+        self.pass_triggers: tuple[Trigger, ...] = ()
         """This holds the triggers that the latest pass has set off."""
         self.due_at = NEVER
         """This is the next pass at which a probe has asked to run."""
         self._observer = observer
         self._hearing: dict[str, list[Probe]] = {name: [] for name in vars(Probe) if not name.startswith("_")}
-        observer.schedule.on_change = self.select
+        observer.schedule.on_change = self.update_active
 
     def add(self, probe: _P) -> _P:
         """Probes hear of a beginning in the order in which they were added, and of an end in the opposite order."""
@@ -156,22 +156,24 @@ class Probes:
         for name, hearing in self._hearing.items():
             if getattr(type(probe), name) is not getattr(Probe, name):
                 hearing.insert(0 if name.startswith("after") or name == "finish" else len(hearing), probe)
-        self.select()
+        self.update_active()
         return probe
 
     def get(self, kind: type[_P]) -> _P:
         return next(probe for probe in self.all if isinstance(probe, kind))
 
-    def select(self) -> None:
+    def update_active(self) -> None:
         """Work out anew which probes are active."""
         schedule, passes = self._observer.schedule, self._observer.pass_count
-        holding = {*self.of_pass, *schedule.wanted, *([Trigger.SAMPLED_STEP] if schedule.sampled else ())}
+        holding = {*self.pass_triggers, *schedule.wanted, *([Trigger.SAMPLED_STEP] if schedule.sampled else ())}
         self.active = tuple(
-            [probe for probe in self.all if probe.runs_from <= passes or not holding.isdisjoint(probe.triggers)]
+            [probe for probe in self.all if probe.kept_active_from <= passes or not holding.isdisjoint(probe.active_on)]
         )
-        self.due_at = min([probe.runs_from for probe in self.all if probe.runs_from > passes], default=NEVER)
+        self.due_at = min(
+            [probe.kept_active_from for probe in self.all if probe.kept_active_from > passes], default=NEVER
+        )
 
-    def tell(self, method: str, *args: object, also: Collection[Probe] = ()) -> None:
+    def call_active(self, method: str, *args: object, also: Collection[Probe] = ()) -> None:
         """Call the method of the active probes. One that an earlier probe's event makes active is called too."""
         for probe in self._hearing[method]:
             if probe in self.active or probe in also:
@@ -180,7 +182,7 @@ class Probes:
                 except (MemoryError, torch.OutOfMemoryError):
                     self._observer.watch.unchecked(OUT_OF_MEMORY)
                 except own_failure() as error:
-                    if not probe.needed_by:
+                    if not probe.needed_by_rules:
                         raise
                     self._retire(probe, error)
 
@@ -188,8 +190,8 @@ class Probes:
         """Stop calling a probe that has failed, and have the report name the rules that are lost with it."""
         self._hearing = {name: [other for other in told if other is not probe] for name, told in self._hearing.items()}
         probe.close()
-        self._observer.watch.lose(probe.needed_by, error)
+        self._observer.watch.lose(probe.needed_by_rules, error)
 
-    def tell_all(self, method: str, *args: object) -> None:
+    def call_all(self, method: str, *args: object) -> None:
         """Call the method of every probe, active or not."""
-        self.tell(method, *args, also=self.all)
+        self.call_active(method, *args, also=self.all)

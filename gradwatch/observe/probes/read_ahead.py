@@ -40,7 +40,7 @@ class ReadAheadCheck(Probe):
 
     def _suspect(self, stream: Stream) -> None:
         self._tries_left[stream] = _MOST_TRIES
-        self.stay()
+        self.keep_active()
 
     def before_backward(self, running: RunningPass) -> None:
         for stream, tries in list(self._tries_left.items()):
@@ -50,7 +50,7 @@ class ReadAheadCheck(Probe):
             else:
                 del self._tries_left[stream]
         if not self._tries_left:
-            self.leave()
+            self.stop_keeping_active()
 
     def _compare(self, stream: Stream, running: RunningPass) -> None:
         loaders, nodes = self.observer.loaders, sorted(running.graph.operation_nodes(), key=private.sequence_number)

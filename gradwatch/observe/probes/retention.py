@@ -53,12 +53,12 @@ class _Marked(NamedTuple):
 class Retention(Probe):
     """This probe places the markers, and searches when one has lived long or a routine search is due."""
 
-    triggers = (Trigger.SAMPLED_STEP,)
-    needed_by = ("retained-graph",)
+    active_on = (Trigger.SAMPLED_STEP,)
+    needed_by_rules = ("retained-graph",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self.runs_from = self._routine_search_at = _PASSES_BEFORE_A_SEARCH + 2
+        self.kept_active_from = self._routine_search_at = _PASSES_BEFORE_A_SEARCH + 2
         self._marked: _Marked | None = None
         self._marker_searches = 0
         self._is_too_slow = False
@@ -77,10 +77,12 @@ class Retention(Probe):
             self._marker_searches += 1
             self._search(running.shape.site, running.call.frame)
         if self._is_too_slow:
-            return self.leave()
+            return self.stop_keeping_active()
         if not is_alive or is_old:
             self._marked = _mark(running) if self.observer.schedule.sampled and running.shape.is_freed else None
-        self.stay(min(self._routine_search_at, self._marked.search_at) if self._marked else self._routine_search_at)
+        self.keep_active(
+            min(self._routine_search_at, self._marked.search_at) if self._marked else self._routine_search_at
+        )
 
     def _search(self, backward: Site, frame: FrameType) -> None:
         """Tell the rules of each variable that keeps nodes of more than one finished pass."""

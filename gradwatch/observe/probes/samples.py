@@ -26,7 +26,7 @@ _Samples = Pending[dict[Leaf, ev.Sample]]
 
 
 class Samples(Probe):
-    triggers = (Measurement.VALUES,)
+    active_on = (Measurement.VALUES,)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 class Schedules(Probe):
-    triggers = (Trigger.SAMPLED_STEP,)
-    needed_by = ("wrong-schedule",)
+    active_on = (Trigger.SAMPLED_STEP,)
+    needed_by_rules = ("wrong-schedule",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)

@@ -44,8 +44,8 @@ _MOST_SAVING = 64
 
 
 class Statistics(Probe):
-    triggers = (Trigger.SAMPLED_STEP,)
-    needed_by = ("wrong-mode",)
+    active_on = (Trigger.SAMPLED_STEP,)
+    needed_by_rules = ("wrong-mode",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -74,7 +74,7 @@ class Statistics(Probe):
         if self._trained_on or self.observer.schedule.sampled:
             self.finish()
         if self._traces >= _MOST_TRACES:
-            self.leave()
+            self.stop_keeping_active()
         elif layer is None or (counter := private.batch_counter(layer)) is None:
             self._choose(number)
         else:
@@ -121,8 +121,8 @@ class Statistics(Probe):
                 self._layer, self._version = weakref.ref(module), private.version(counter)
                 self._chosen_at = self._extra_at = self._read_at = number
                 self._usual_batches = self._period = 0
-                return self.stay()
-        self.leave()
+                return self.keep_active()
+        self.stop_keeping_active()
 
     def _count(self, version: int, running: RunningPass) -> None:
         """Compare the batches since the last reading with the usual number, and ask for a trace when more are due."""
@@ -131,13 +131,13 @@ class Statistics(Probe):
         self._version, self._read_at = version, number
         if rise <= self._usual_batches * passes:
             if self._extra_at == self._chosen_at and number > self._chosen_at + _FIRST_PASSES:
-                self.leave()
+                self.stop_keeping_active()
         elif number <= self._chosen_at + _USUAL_PASSES:
             self._usual_batches = rise
         else:
             self._period = number - self._extra_at if passes == 1 else 0
             self._extra_batches, self._extra_at = rise - self._usual_batches, number
-            self.stay()
+            self.keep_active()
         if self._period and number == self._extra_at + self._period - 1:
             self._traces += 1
             if not tracer().has_met_compiled_code:

@@ -40,7 +40,7 @@ _MOST_LAYERS = 3
 class SuspectRows(Probe):
     """On a pass whose loss is known to be odd, this probe notes each row's part in the gradient of the last layers."""
 
-    triggers = (Trigger.ODD_LOSS,)
+    active_on = (Trigger.ODD_LOSS,)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)

@@ -41,8 +41,8 @@ class _Loss:
 
 
 class Terms(Probe):
-    triggers = (Trigger.NEW_GRAPH,)
-    needed_by = ("constant-term",)
+    active_on = (Trigger.NEW_GRAPH,)
+    needed_by_rules = ("constant-term",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -53,14 +53,14 @@ class Terms(Probe):
         site, roots, recorder = running.shape.site, running.graph.roots, self._tracing.recorder
         loss, sums = self._losses.get(site), tuple(map(node_id, graph.sums(roots)))
         count = min(len(sums), _MOST_TERMS)
-        is_new = Trigger.NEW_GRAPH in self.observer.probes.of_pass and count > (loss.count if loss else 0)
+        is_new = Trigger.NEW_GRAPH in self.observer.probes.pass_triggers and count > (loss.count if loss else 0)
         if is_new and len(self._losses) < _MOST_SITES:
             self._losses[site] = _Loss(count, self.observer.now(), running.state.owners)
             self._ask()
         elif Purpose.TERMS not in self._tracing.wanted():  # the request has run out, or was refused
             for other in self._losses.values():
                 other.passes_left = 0
-            self.leave()
+            self.stop_keeping_active()
         elif loss and loss.passes_left and recorder and self._tracing.is_following:
             is_same_loss = count >= loss.count or running.state.owners == loss.owners
             if is_same_loss:
@@ -72,8 +72,8 @@ class Terms(Probe):
         """Keep the trace running while some loss needs more traced passes, and otherwise deliver it to the rules."""
         if any(loss.passes_left for loss in self._losses.values()):
             self._tracing.ask(Purpose.TERMS, self.observer.pass_count + _LONGEST_WAIT)
-            self.stay()
+            self.keep_active()
         else:
             self._tracing.ask(Purpose.TERMS, -1)
             self._tracing.deliver(Purpose.TERMS)
-            self.leave()
+            self.stop_keeping_active()

@@ -45,11 +45,11 @@ _NEED_OPERATIONS = frozenset({Purpose.CUTS, Purpose.DROPPED_UPDATES, Purpose.TER
 
 
 class Tracing(Probe):
-    triggers = (Trigger.NEW_GRAPH, Measurement.FORWARD_TRACE)
+    active_on = (Trigger.NEW_GRAPH, Measurement.FORWARD_TRACE)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self.runs_from = 0
+        self.kept_active_from = 0
         self.recorder: Recorder | None = None
         """This is the recorder of the running trace, to which other probes add their records."""
         self._mode: RecordingMode | None = None
@@ -131,7 +131,7 @@ class Tracing(Probe):
             lines.spans.forget_before(min(shape.numbers, default=0))
         is_unknown = observer.pass_count <= 2 or not observer.shapes.traced_alike(shape)
         if is_unknown and observer.schedule.trace_next_pass(running.state.due):
-            self.stay()
+            self.keep_active()
         observer.finite.locate()
         if self.recorder:
             self._record_pass(self.recorder, running)
@@ -201,10 +201,10 @@ class Tracing(Probe):
             return
         self._deliver_finished()
         wanted = self.wanted()
-        self.stay(0 if wanted or self.observer.schedule.wants_lines else NEVER)
+        self.keep_active(0 if wanted or self.observer.schedule.wants_lines else NEVER)
         wanted.pop(Purpose.WRITES, None)
         wanted.pop(Purpose.LINES, None)
-        if not self.is_staying:
+        if not self.is_kept_active:
             lines.stop()
             release_snapshots(frame)
         elif lines.start(frame) and wanted and not lines.has_met_compiled_code:
@@ -212,7 +212,7 @@ class Tracing(Probe):
         if self.recorder and not self._mode:
             self.finish()
         is_refused = not self.recorder and not _NEED_OPERATIONS.isdisjoint(wanted)
-        if is_refused or (self.is_staying and (lines.has_met_compiled_code or not lines.is_on)):
+        if is_refused or (self.is_kept_active and (lines.has_met_compiled_code or not lines.is_on)):
             if private.HAS_FUNCTION_MODES or not is_refused:  # otherwise the report says so already
                 self._say_untraced()
             self.observer.schedule.refuse(Measurement.FORWARD_TRACE, _NEED_OPERATIONS)

@@ -33,8 +33,8 @@ _SAMPLE = 1 << 16
 
 
 class Underflows(Probe):
-    triggers = (Trigger.SAMPLED_STEP,)
-    needed_by = ("underflowed-grad",)
+    active_on = (Trigger.SAMPLED_STEP,)
+    needed_by_rules = ("underflowed-grad",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)

@@ -34,8 +34,8 @@ _MOST_SITES = 64
 
 
 class UnusedLosses(Probe):
-    triggers = (Trigger.SAMPLED_STEP,)
-    needed_by = ("unused-loss",)
+    active_on = (Trigger.SAMPLED_STEP,)
+    needed_by_rules = ("unused-loss",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -76,7 +76,7 @@ class UnusedLosses(Probe):
         self.observer.emit(NodesUnreached(site, running.number, _TRACED_PASSES))
         tracer().on_line[self] = self.observer.guard(self._line_ended)
         self._tracing.ask(Purpose.SCALARS, until - 1)
-        self.stay()
+        self.keep_active()
 
     def _line_ended(self, frame: FrameType, event: str, result: Any) -> None:
         """Record which variables hold scalars as each function returns. This runs in the trace function."""
@@ -103,4 +103,4 @@ class UnusedLosses(Probe):
     def close(self) -> None:
         self._trace = None
         tracer().on_line.pop(self, None)
-        self.leave()
+        self.stop_keeping_active()

@@ -49,7 +49,7 @@ class _BeforeUpdateByHand(NamedTuple):
 
 
 class Weights(Probe):
-    triggers = (Trigger.SAMPLED_STEP,)
+    active_on = (Trigger.SAMPLED_STEP,)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -132,7 +132,7 @@ class Weights(Probe):
 
     def after_backward(self, running: RunningPass) -> None:
         observer, update = self.observer, self.observer.update_count + 1
-        if running.has_failed or not (observer.schedule.sampled or self.is_staying) or private.is_intercepted():
+        if running.has_failed or not (observer.schedule.sampled or self.is_kept_active) or private.is_intercepted():
             return
         is_waiting = update == 1 and observer.pass_count > 1  # an optimizer's first step may be a long accumulation
         group = running.group.where(
@@ -147,7 +147,7 @@ class Weights(Probe):
                 lambda: self._emit_sizes(moment.updates + 1, None, sample, sample.grad_norms(), {}, {}),
             )
 
-    def refresh(self) -> None:
+    def before_report(self) -> None:
         self.compare(is_over=False)
 
     def compare(self, is_over: bool) -> None:

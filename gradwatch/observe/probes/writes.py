@@ -30,7 +30,7 @@ PendingDigest = Pending[ev.Digest | None]
 
 
 class Writes(Probe):
-    triggers = (Measurement.FORWARD_TRACE,)
+    active_on = (Measurement.FORWARD_TRACE,)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -61,14 +61,14 @@ class Writes(Probe):
         wanted = self.observer.tracing.wanted().get(Purpose.WRITES)
         if not wanted:
             self.finish()
-            return self.leave()
+            return self.stop_keeping_active()
         living = self.observer.registry.living(
             tracked for tracked in self.observer.registry.leaves.values() if tracked.leaf in wanted
         )
         self._watched, self._versions = living.tracked[:_MOST_LEAVES], private.versions(living.tensors[:_MOST_LEAVES])
         self._refs = [tracked.ref for tracked in self._watched]
         tracer().on_line[self] = self.observer.guard(self._line_ended)
-        self.stay()
+        self.keep_active()
 
     def _line_ended(self, frame: FrameType, event: str, result: object) -> None:
         tensors, touched = private.tensors_of(self._refs), self.observer.changes.touched

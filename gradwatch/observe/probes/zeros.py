@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Zeros(Probe):
-    triggers = (Trigger.SAMPLED_STEP,)
+    active_on = (Trigger.SAMPLED_STEP,)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)

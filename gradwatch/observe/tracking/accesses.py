@@ -239,7 +239,7 @@ class Accesses:
         )
         observer.queue.later([numbers, peaks] if peaks else [numbers], self._emit_clip, event, numbers, peaks)
         observer.norms.clipping(group, float(limit), None if total is None else numbers, frame)
-        if observer.news.should_publish and (error := observer.watch.publish()):
+        if observer.rule_runner.should_publish and (error := observer.watch.publish()):
             raise ForProgram(error)
         self._changes.rescaled = group.tracked
 

@@ -128,7 +128,7 @@ class Passes:
         if observer.queue.waiting:  # so nothing is due that could stop the program
             observer.queue.later((), observer.watch.before_backward, is_inside_step, is_due)
         elif error := observer.watch.before_backward(is_inside_step, is_due):
-            self._probes.tell_all("stopping", running)
+            self._probes.call_all("before_stop", running)
             raise ForProgram(error)
 
         observer.pass_count, finite.latest = number, PassSuspects(number, shape, everyone)
@@ -177,12 +177,12 @@ class Passes:
             triggers += (Trigger.NONFINITE_LOSS,)
         if self._observer.watch.incidents.odd_pass == running.number:
             triggers += (Trigger.ODD_LOSS,)
-        if triggers != probes.of_pass or running.number >= probes.due_at:
-            probes.of_pass = triggers
-            probes.select()
+        if triggers != probes.pass_triggers or running.number >= probes.due_at:
+            probes.pass_triggers = triggers
+            probes.update_active()
         if probes.active:
             running.probes = probes.active
-            probes.tell("before_backward", running)
+            probes.call_active("before_backward", running)
             running.probes += probes.active  # one probe may have made another active
 
     def _take_in(
@@ -303,7 +303,7 @@ class Passes:
             self._changes.flush()
         observer.emit(ev.GradAdded(leaves, running.number, **extras))
         if running.probes:
-            self._probes.tell("grads_added", running, group, also=running.probes)
+            self._probes.call_active("grads_added", running, group, also=running.probes)
         return group
 
     def _extras(self, running: RunningPass, group: LeafGroup, is_over: bool) -> dict[str, Any]:
@@ -331,11 +331,11 @@ class Passes:
         if observer.registry.fresh and not has_failed:  # found by a pass inside this one
             self._name_leaves(running.state, running.graph, running.group, running.call.frame)
         if running.probes or self._probes.active:
-            tracer().untraced(partial(self._probes.tell, "after_backward", running, also=running.probes))
+            tracer().untraced(partial(self._probes.call_active, "after_backward", running, also=running.probes))
             if observer.schedule.may_wait and observer.queue.waiting and not any(map(owner_of, running.group.tracked)):
                 observer.queue.drain()  # no optimizer's step will come, at which to wait
-            self._probes.tell("before_forward", running.call.frame, also=running.probes)
-        if observer.news.should_publish and not has_failed and (error := observer.watch.publish()):
+            self._probes.call_active("before_forward", running.call.frame, also=running.probes)
+        if observer.rule_runner.should_publish and not has_failed and (error := observer.watch.publish()):
             raise ForProgram(error)
 
     def differentiated(self, inputs: Sequence[Any]) -> None:

@@ -209,7 +209,7 @@ class Steps:
             self._look_for_rebinding(everyone, step.site, frame)
         if probes := self._probes.active:
             step.probes = probes
-            self._probes.tell(
+            self._probes.call_active(
                 "before_step", StepRound(optimizer, record, everyone, step.site, frame, step.rounds, skipped)
             )
         if not everyone.tracked and step.done:
@@ -224,7 +224,7 @@ class Steps:
             step.withheld, step.check = event, check
         if observer.capture:
             observer.capture.save(frame)
-        if observer.news.should_publish and (error := observer.watch.publish()):
+        if observer.rule_runner.should_publish and (error := observer.watch.publish()):
             if check and record.is_pytorchs:
                 observer.emit(ev.UpdatePrevented())
             raise ForProgram(error)
@@ -348,7 +348,7 @@ class Steps:
             del self.by_thread[thread]
         if self._observer.schedulers.by_id:
             self._observer.schedulers.optimizer_stepped(optimizer)
-        if self._observer.news.should_publish and (error := self._observer.watch.publish()):
+        if self._observer.rule_runner.should_publish and (error := self._observer.watch.publish()):
             raise ForProgram(error)
         if self._observer.watch.needs_step_callbacks and not steps and not private.is_in_backward():
             self._observer.catch_up_queue()
@@ -368,11 +368,11 @@ class Steps:
             member.version = version
         if (step.probes or self._probes.active) and (optimizer := step.record()) is not None:
             stepping = StepRound(optimizer, step.record, group, step.site, frame, step.rounds, (), is_over)
-            self._probes.tell("after_step", stepping, also=step.probes)
+            self._probes.call_active("after_step", stepping, also=step.probes)
             if is_over and self._observer.schedule.may_wait and not private.is_in_backward():
                 self._observer.queue.drain()  # the one wait of a sampled step, so that the rules can ask for more
             if is_over:
-                self._probes.tell("before_forward", frame, also=step.probes)
+                self._probes.call_active("before_forward", frame, also=step.probes)
         states = grad_states(list(map(get_grad, tensors)))
         if states != list(map(grad_state_of, tracked)):
             step.record.squares = None

@@ -57,7 +57,7 @@ class Recorder(Probe):
         """Put the module hooks on, as the watch begins or goes on after a pause."""
         self._thread.log = CallLog(self._thread.evaluations_and_saves)
         self._hooks.install()
-        self.stay()  # be called on every pass and step from now on
+        self.keep_active()  # be called on every pass and step from now on
 
     def close(self) -> None:
         """Take all hooks off, as the watch pauses or ends."""
