@@ -74,7 +74,7 @@ FAULTS = {
         "schedule.load_state_dict(schedule.state_dict() | position)",
     ),
     "rate of a stateless optimizer": (
-        "optimizer's rate is not",
+        "optimizer's learning rate is not",
         WEIGHTS,
         "optimizer = torch.optim.SGD(model.parameters(), lr=0.01); schedule = cosine()",
         SCHEDULE,

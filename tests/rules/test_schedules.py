@@ -80,7 +80,7 @@ FAULTS = {
     "made in each epoch": ("made afresh", program("", each_epoch="s = StepLR(optimizer, 3); s.step()")),
     "a metric for the epoch": ("metric", program("s = StepLR(optimizer, 3)", each_epoch="s.step(loss().item())")),
     "a rate for a factor": (
-        "returns a rate",
+        "returns a learning rate",
         program("s = LambdaLR(optimizer, lambda t: 0.01 * 0.9**t)", each_epoch=STEP),
     ),
 }

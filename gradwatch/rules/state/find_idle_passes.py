@@ -1,9 +1,12 @@
-"""This module finds out what *idle* forward passes are for: those that go to no backward pass.
+"""This module finds out what *idle* forward passes are for: those that no backward pass goes through.
 
-`wrong-mode` gives it forward traces (`model/trace.py`), which list the program's operations as plain data.
-`feeds_training` tells a rollout or a teacher's pass from a validation. `find_scored_batches` finds a validation that
-ran through BatchNorm in train mode. A *score* is a number from comparing a model's output with something, such as a
-loss.
+The rule `wrong-mode` calls it with a forward trace, which lists the program's PyTorch operations in order, as plain
+records. `feeds_training` distinguishes a rollout or a teacher's pass, for which eval mode is right, from a validation.
+`find_scored_batches` finds a validation that ran through a BatchNorm layer in train mode, and so changed its running
+statistics. The trace follows one such layer, and has a `LayerState` for it at each call of the model.
+
+A *score* is a number from comparing a model's output with something, such as a loss. A *digest* is a hash of a few
+elements of a tensor. A `node` is a tensor's `grad_fn`, and a *site* is a line of the user's program.
 """
 
 from __future__ import annotations
@@ -28,26 +31,29 @@ from gradwatch.model.trace import (
 _DRAWS = ("multinomial", "normal", "bernoulli")
 _COMPARISONS = frozenset({"eq", "ne", "sub", "rsub", "cross_entropy", "kl_div", "binary_cross_entropy"})
 _CALLS_OF_A_ROLLOUT = 32
+"""Random draws from a model's results count as a rollout only after more calls of a model than this."""
 
 
 def feeds_training(trace: ForwardTrace) -> bool:
-    """Tell whether a model's results without gradients go into a graph, or steer many random draws, as a
-    policy's do.
+    """Return whether results that a model computed with gradients off are used for training.
+
+    They are if they go into a tensor with a graph, as a teacher's do, or into random draws over many calls of the
+    model, as a policy's do.
     """
     results: set[TensorId] = set()
     is_drawn_from = False
     for operation in trace.operations():
         has_weights = any(value.requires_grad and not value.node for value in operation.inputs)
-        is_result = (has_weights and not operation.is_grad_enabled) or any(
-            value.id in results for value in operation.inputs
-        )
+        takes_result = any(value.id in results for value in operation.inputs)
+        is_result = takes_result or (has_weights and not operation.is_grad_enabled)
         if is_result and operation.uses_values:
             if any(output.node for output in operation.outputs):
                 return True
             is_drawn_from |= operation.name in _DRAWS
             results.update(output.id for output in operation.outputs if not output.requires_grad)
     calls = (record for record in trace.own_records() if isinstance(record, ModuleCall))
-    return is_drawn_from and sum(call.is_outermost and not call.is_returning for call in calls) > _CALLS_OF_A_ROLLOUT
+    model_calls = sum(call.is_outermost and not call.is_returning for call in calls)
+    return is_drawn_from and model_calls > _CALLS_OF_A_ROLLOUT
 
 
 class ScoredBatches(NamedTuple):
@@ -56,12 +62,15 @@ class ScoredBatches(NamedTuple):
     """
 
     extra: ExtraBatches
+    """This names the layer, and counts the batches that it took in beyond those that were trained on."""
     forward: Site
     read: Site
+    """The model is called at `forward`, and the score is read at `read`, as by `item()`."""
     is_used: bool
     """This tells whether something made from them went into the next backward pass, as a target does."""
     is_changed: bool
-    """This tells whether training went on with another running mean than they had found."""
+    """This tells whether the running mean was different when training went on, so that the program did not restore
+    it."""
     is_recomputed: bool
     """This tells whether the layer also ran in eval mode before training went on, or was made to average its batches
     evenly."""
@@ -90,13 +99,18 @@ def find_scored_batches(trace: ForwardTrace) -> ScoredBatches | None:
     reached = {node for record in records if isinstance(record, Backward) for node in record.nodes}
     batches = _follow_batches(trace)
     untrained = [batch for batch in batches if batch.node not in reached]
-    if (first := next((batch for batch in untrained if batch.read), None)) is None or first.read is None:
+    first = next((batch for batch in untrained if batch.read), None)
+    if first is None or first.read is None:
         return None
     later = batches[batches.index(untrained[-1]) + 1 :]
     # Find the running mean with which training went on.
-    trained_with: Digest | None = states[-1].digest if reached else extra.digest
+    trained_with: Digest | None
     if later:
         trained_with = later[0].state.digest
+    elif reached:
+        trained_with = states[-1].digest
+    else:
+        trained_with = extra.digest
     return ScoredBatches(
         extra,
         first.state.site,
@@ -108,29 +122,39 @@ def find_scored_batches(trace: ForwardTrace) -> ScoredBatches | None:
     )
 
 
+class _Origin(NamedTuple):
+    """A tensor was computed from the layer's output for this batch."""
+
+    batch: _Batch
+    is_score: bool
+
+
 def _follow_batches(trace: ForwardTrace) -> list[_Batch]:
     """List the batches that went through the layer in train mode, and follow what is computed from each."""
     batches: list[_Batch] = []
-    made_from: dict[TensorId, tuple[_Batch, bool]] = {}  # each with whether it is a score
+    made_from: dict[TensorId, _Origin] = {}
     state = None
     for record in trace.own_records():
         if isinstance(record, LayerState):
             state = record
         if not (state and isinstance(record, Operation) and record.uses_values):
             continue
-        name, inputs, node = record.name, record.inputs, record.outputs[0].node if record.outputs else None
-        known = [made_from[value.id] for value in inputs if value.id in made_from]
+        name = record.name
+        inputs = record.inputs
+        node = record.outputs[0].node if record.outputs else None
+        origins = [made_from[value.id] for value in inputs if value.id in made_from]
         if name == "batch_norm" and state.is_training and any(value.id == state.mean for value in inputs):
             batches.append(_Batch(state, node))
-            known = [(batches[-1], False)]
-        if not known:
+            origins = [_Origin(batches[-1], is_score=False)]
+        if not origins:
             continue
-        is_compared = name.strip("_") in _COMPARISONS or name.endswith(("_loss", "_with_logits"))
-        is_score = any(was_score for _, was_score in known) or (is_compared and len(known) < len(inputs))
-        for batch, _ in known:
+        is_comparison = name.strip("_") in _COMPARISONS or name.endswith(("_loss", "_with_logits"))
+        has_other_input = len(origins) < len(inputs)
+        is_score = any(origin.is_score for origin in origins) or (is_comparison and has_other_input)
+        for batch, _ in origins:
             if node:
                 batch.joined.add(node)
             if is_score and name in READS and inputs[0].size == 1:
                 batch.read = batch.read or record.site
-        made_from.update((output.id, (known[0][0], is_score)) for output in record.outputs)
+        made_from.update((output.id, _Origin(origins[0].batch, is_score)) for output in record.outputs)
     return batches

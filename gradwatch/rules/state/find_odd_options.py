@@ -1,7 +1,9 @@
-"""This module finds the keys and attributes of an optimizer that resemble one of its options, for `ignored-option`.
+"""This module finds the names on an optimizer that look like one of its options, and that its class does not read.
 
-It also gives the `lr`, `weight_decay` and `momentum` in `optimizer.defaults`, since a change there does not reach the
-groups.
+Such an *odd* name is a key of a parameter group, as `wd` for `weight_decay`, or an attribute, as in `optimizer.lr =
+0.1`. The `lr`, `weight_decay` and `momentum` in `optimizer.defaults` are listed too, since a change there does not
+reach the groups. The rule `ignored-option` calls `find_odd_options`, follows the values over the run, and decides which
+to report.
 """
 
 from __future__ import annotations
@@ -32,26 +34,33 @@ class OddOption(NamedTuple):
     holder: Holder
     name: str
     values: tuple[object, ...]
+    """These are the name's values: one for each group that has the key, or else a single one."""
     option: str
     """This is the real option that the name resembles."""
-    real: tuple[object, ...]
-    """These are the values of that option, in the groups concerned. For a scale, both are of all the groups."""
+    real_values: tuple[object, ...]
+    """These are the values of that option: in the groups that have the key, or else in all the groups. For a scale,
+    this and `values` cover all the groups, and a missing factor is 1."""
     is_scale: bool
     """This tells whether the name is that of a factor for a group's `lr`, such as `lr_scale`."""
 
 
 def find_odd_options(event: OptionsChecked) -> Iterator[OddOption]:
-    for holder, name, option, given in _lookalikes(event):
-        if is_scale := name in _SCALES and holder == "group":
-            given = [group.get(name, 1.0) for group in event.groups]
-        real = [group.get(option) for group in event.groups if is_scale or holder != "group" or name in group]
+    """Yield the odd names, except those for which a value, or the real option's, is no number or tuple of numbers."""
+    for holder, name, option, values in _lookalikes(event):
+        is_scale = name in _SCALES and holder == "group"
+        groups = event.groups
+        if is_scale:
+            values = [group.get(name, 1.0) for group in groups]
+        elif holder == "group":
+            groups = [group for group in groups if name in group]
+        real_values = [group.get(option) for group in groups]
         is_read_by_class = ("defaults" if holder == "defaults" else name) in event.names_in_code
-        if None not in (*given, *real) and not is_read_by_class:
-            yield OddOption(holder, name, tuple(given), option, tuple(real), is_scale)
+        if None not in (*values, *real_values) and not is_read_by_class:
+            yield OddOption(holder, name, tuple(values), option, tuple(real_values), is_scale)
 
 
 def _lookalikes(event: OptionsChecked) -> Iterator[tuple[Holder, str, str, list[object]]]:
-    """Give where each such name is set, the name, the option that it resembles, and its values."""
+    """Yield, for each name that resembles an option: where it is set, the name, the option, and its values."""
     options = tuple(event.defaults)
     for key in dict.fromkeys(key for group in event.groups for key in group if key not in event.defaults):
         if key not in _SET_BY_SCHEDULERS and (option := _resembled(key, options)):
@@ -66,10 +75,10 @@ def _lookalikes(event: OptionsChecked) -> Iterator[tuple[Holder, str, str, list[
 
 @functools.lru_cache(maxsize=1024)
 def _resembled(name: str, options: tuple[str, ...]) -> str | None:
-    """Give the option that the name is a synonym or a misspelling of, if any.
+    """Return the option that the name is a synonym or a misspelling of, if any.
 
     A longer name that only qualifies an option, such as `initial_momentum`, is neither.
     """
-    known = (option for option in options if name.lower() == option or name.lower() in _SYNONYMS.get(option, ()))
-    close = difflib.get_close_matches(name.lower(), options, 1, _LEAST_SIMILARITY)
-    return next(known, None) or next((key for key in close if len(name) <= len(key) + 1), None)
+    synonyms = (option for option in options if name.lower() == option or name.lower() in _SYNONYMS.get(option, ()))
+    close = difflib.get_close_matches(name.lower(), options, n=1, cutoff=_LEAST_SIMILARITY)
+    return next(synonyms, None) or next((key for key in close if len(name) <= len(key) + 1), None)

@@ -1,12 +1,12 @@
-"""This module holds the rule `ignored-option`: the program sets an option on an optimizer under a name that nothing
-reads.
+"""This module holds the rule `ignored-option`: the program sets an optimizer's option under a name that nothing reads.
 
 `find_odd_options.py` finds each *odd* name: a group's key or an attribute that resembles a *real* option, as `wd` does
 `weight_decay`. An entry of `optimizer.defaults` that the program changes counts too. The program may apply such a value
-itself. So this rule follows both over the run, and reports the odd one only if the real one has another value and never
-follows it. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a
-finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see
-`ledger/__init__.py`.
+itself. So this rule follows both over the run, and reports the odd one only if the real one has another value, has not
+followed it, and the program's source does not seem to apply it.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` whenever it collects the findings. A *draft* is a
+finding in the making. A *cohort* is the ledger's record of parameters that share one history.
 """
 
 from __future__ import annotations
@@ -40,6 +40,7 @@ class _OddName:
     files: tuple[str, ...]
     """These are the program's source files, in which to look for the name."""
     has_changed: bool = False
+    """This tells whether the odd name's own value has ever changed."""
     is_followed: bool = False
     """This tells whether the real option has been seen to change with it."""
 
@@ -47,22 +48,23 @@ class _OddName:
         """Take the name's present state, and note whether its value, or the real option's, has changed."""
         self.has_changed |= odd.values != self.odd.values
         if odd.is_scale:  # a factor such as `lr_scale` counts as applied once the groups' learning rates differ
-            self.is_followed |= len(set(odd.real)) > 1
-        elif odd.real != self.odd.real:
+            self.is_followed |= len(set(odd.real_values)) > 1
+        elif odd.real_values != self.odd.real_values:
+            # A group's key that has stayed the same is excused by this change only if it stands for `lr`.
             self.is_followed |= self.has_changed or odd.holder != "group" or odd.option == "lr"
         self.odd = odd
 
     @cached_property
     def site(self) -> Site | None:
-        """Give the line that sets the name, as far as the source shows."""
+        """Return the line that sets the name, as far as the source shows."""
         line = uses.option_setting(self.files, self.odd.name, self.odd.holder)
         return line and Site(*line)
 
     @cached_property
     def is_read(self) -> bool:
-        """Tell whether the program's source reads the name anywhere."""
-        place = self.site and self.site.file_line
-        return uses.reads_option(self.files, self.odd.name, place, self.odd.holder == "attribute")
+        """Return whether the program's source reads the name anywhere."""
+        setting_line = self.site and self.site.file_line
+        return uses.reads_option(self.files, self.odd.name, setting_line, is_attribute=self.odd.holder == "attribute")
 
 
 class IgnoredOption(Rule):
@@ -104,81 +106,88 @@ class IgnoredOption(Rule):
     @on(OptionsChecked)
     def checked(self, event: OptionsChecked) -> None:
         """Bring the histories of an optimizer's odd names up to date, and forget the names that are gone."""
-        found = list(find_odd_options(event))
-        if event.optimizer not in self._names and (not found or len(self._names) >= _MOST_OPTIMIZERS):
+        odd_options = list(find_odd_options(event))
+        if event.optimizer not in self._names and (not odd_options or len(self._names) >= _MOST_OPTIMIZERS):
             return
         earlier = self._names.get(event.optimizer, {})
         current: dict[tuple[str, str], _OddName] = {}
-        for odd in found:
-            if (known := earlier.get((odd.holder, odd.name))) is None:
-                known = _OddName(odd, self.ledger.record_of(event.optimizer), self.ledger.step, event.files)
-            known.update(odd)
-            current[odd.holder, odd.name] = known
+        for odd in odd_options:
+            if (history := earlier.get((odd.holder, odd.name))) is None:
+                history = _OddName(odd, self.ledger.record_of(event.optimizer), self.ledger.step, event.files)
+            history.update(odd)
+            current[odd.holder, odd.name] = history
         self._names[event.optimizer] = current
 
-    def _is_ignored(self, known: _OddName) -> bool:
-        """Tell whether the odd name's value has no effect.
+    def _is_ignored(self, history: _OddName) -> bool:
+        """Return whether the odd name's value has no effect.
 
         A name that the source reads is excused, unless it is a changing learning rate or a scale, which may only be
         logged.
         """
-        odd = known.odd
+        odd = history.odd
         if odd.is_scale:
-            differs = len(set(odd.values)) > 1 and all(odd.real)
+            differs = len(set(odd.values)) > 1 and all(odd.real_values)
         else:
-            differs = _differs(odd) and (known.has_changed or odd.holder != "defaults")
-        if known.is_followed or not differs or not (known.site or odd.holder == "group"):
+            differs = _differs(odd) and (history.has_changed or odd.holder != "defaults")
+        # An attribute or a default that no line of the program sets is not the program's mistake.
+        is_set_by_program = bool(history.site) or odd.holder == "group"
+        if history.is_followed or not differs or not is_set_by_program:
             return False
-        if not known.is_read:
+        if not history.is_read:
             return True
-        cohorts = (cohort for cohort in self.ledger.cohorts() if known.record in cohort.optimizers)
+        cohorts = (cohort for cohort in self.ledger.cohorts() if history.record in cohort.optimizers)
         # The program may apply that `lr` itself, by changing the weights or writing to `.grad`.
         is_by_hand = any(cohort.counts.moves or cohort.counts.writes for cohort in cohorts)
-        return odd.option == "lr" and (known.has_changed or odd.is_scale) and not is_by_hand
+        return odd.option == "lr" and (history.has_changed or odd.is_scale) and not is_by_hand
 
-    def _draft(self, optimizer: Optimizer, known: _OddName) -> Draft:
+    def _draft(self, optimizer: Optimizer, history: _OddName) -> Draft:
         """Describe an ignored name, with advice that depends on where it is set."""
-        odd = known.odd
+        odd = history.odd
         subject = _HOLDERS.get(odd.holder, "a change of `defaults['{}']`").format(odd.name)
         fix: fixes.Fix | None = None
         if odd.name.startswith("lr_"):
-            advice = f"multiply each group's `lr` by its `{odd.name}` wherever the rate is set"
+            advice = f"multiply each group's `lr` by its `{odd.name}` wherever the learning rate is set"
         elif odd.holder == "group":
             advice = f"name it `{odd.option}`"
-            fix = fixes.RenameOption(known.site, odd.name, odd.option) if odd.option != "betas" else None
+            fix = fixes.RenameOption(history.site, odd.name, odd.option) if odd.option != "betas" else None
         else:
             advice = f"set `group['{odd.option}']` for each group in `param_groups`"
-            fix = fixes.SetInGroups(known.site, odd.option) if odd.option != "betas" else None
+            fix = fixes.SetInGroups(history.site, odd.option) if odd.option != "betas" else None
+        evidence = f"`{odd.name}` is {_show(odd.values)}, and the updates use `{odd.option}` = {_show(odd.real_values)}"
         lines = [
             TraceLine("created", "the optimizer is made here", optimizer.made_at),
-            TraceLine("option", f"`{odd.name}` is set here", known.site, None, True),
+            TraceLine("option", f"`{odd.name}` is set here", history.site, is_inferred=True),
         ]
         return Draft(
-            known.site or optimizer.made_at or NOWHERE,
+            history.site or optimizer.made_at or NOWHERE,
             f"{subject} has no effect on the updates",
             advice,
-            known.step,
+            history.step,
             lines,
             count=1,
-            evidence=f"`{odd.name}` is {_show(odd.values)}, and the updates use `{odd.option}` = {_show(odd.real)}",
+            evidence=evidence,
             fix=fix,
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        everyone = ((optimizer, known) for optimizer, names in self._names.items() for known in names.values())
-        drafts = (self._draft(optimizer, known) for optimizer, known in everyone if self._is_ignored(known))
-        yield from {(draft.site.file_line, draft.message): draft for draft in drafts}.values()
+        """Yield a draft for each name that is ignored so far, and only one for the same line and message."""
+        drafts = {}
+        for optimizer, names in self._names.items():
+            for history in filter(self._is_ignored, names.values()):
+                draft = self._draft(optimizer, history)
+                drafts[draft.site.file_line, draft.message] = draft
+        yield from drafts.values()
 
 
 def _differs(odd: OddOption) -> bool:
-    """Tell whether the odd value is not the real one: in any group that has the key, or else in every group."""
+    """Return whether the odd value is not the real one: in any group that has the key, or else in every group."""
     # A key has a value for each group concerned, and an attribute has one for all. `betas` is a pair.
-    pairs = zip(itertools.cycle(odd.values), odd.real)
-    agrees = [given == real or (isinstance(real, tuple) and given in real) for given, real in pairs]
+    pairs = zip(itertools.cycle(odd.values), odd.real_values)
+    agrees = [value == real or (isinstance(real, tuple) and value in real) for value, real in pairs]
     return not all(agrees) if odd.holder == "group" else not any(agrees)
 
 
-def _show(found: Sequence[object]) -> str:
+def _show(values: Sequence[object]) -> str:
     """Write up to three different values."""
-    shown = dict.fromkeys(f"{value:g}" if isinstance(value, float) else str(value) for value in found)
+    shown = dict.fromkeys(f"{value:g}" if isinstance(value, float) else str(value) for value in values)
     return " and ".join(list(shown)[:3])

@@ -1,7 +1,9 @@
 """This module takes a loss apart into a weighted sum of terms, for the rule `misweighted-grad`.
 
-`weigh` starts at the root of a pass's autograd graph (`model/graph.py`), and goes down through sums and constant
-factors. For `(a + b) / 4` it gives the terms `a` and `b`, each with a weight of 0.25.
+That rule compares the weights of the micro-batches under gradient accumulation. `weigh` starts at the root of a
+backward pass's autograd graph, and goes down through sums and constant factors. For `(a + b) / 4` it returns the terms
+`a` and `b`, each with a weight of 0.25. An `Op` is a copy of one node of the graph. Its `inputs` have `None` for an
+input without a gradient, and its `operands` leave those out.
 """
 
 from __future__ import annotations
@@ -28,7 +30,8 @@ class Term(NamedTuple):
     items: float | None
     """This counts the elements that it is the mean of, or is `None` if it is no mean."""
     is_of_tokens: bool
-    """This tells whether that number leaves out padding."""
+    """This tells whether `items` is taken for a count of tokens without padding: the term is an `nll_loss`, or a sum
+    that the program divides by a whole number."""
     divisors: tuple[float, ...]
     """This holds the constants that it was divided by."""
 
@@ -41,7 +44,7 @@ class Loss(NamedTuple):
 
 
 def weigh(graph: PassGraph) -> Loss | None:
-    """Give the terms of a pass's loss, or `None` if the pass does not start from one scalar with a gradient of 1."""
+    """Return the terms of a pass's loss, or `None` if the pass does not start from one scalar with a gradient of 1."""
     if len(graph.roots) != 1 or graph.has_given_gradient or not _is_scalar(graph.roots[0]):
         return None
     terms = tuple(_terms(graph.roots[0]))
@@ -51,23 +54,26 @@ def weigh(graph: PassGraph) -> Loss | None:
 def _terms(root: Op) -> Iterator[Term]:
     """Go down from the root through the linear operations on scalars. A `GradScaler`'s factor counts as no weight."""
     waiting: list[tuple[Op, float, tuple[float, ...]]] = [(root, 1.0, ())]
-    for op, weight, divisors in waiting:
-        below, number = op.operands, _finite(op.attributes.get("number"))
-        is_linear = len(waiting) < _MOST_NODES and bool(below) and all(map(_is_scalar, below))
-        if is_linear and (op.name in _UNCHANGED or op.attributes.get("is_scale")):
-            waiting.append((below[0], weight, divisors))
-        elif is_linear and op.name in ("Add", "Sub"):
-            factors = (1.0, op.attributes.get("alpha", 1).real * (1.0 if op.name == "Add" else -1.0))
+    for op, weight, divisors in waiting:  # the list grows as it is walked
+        operands = op.operands
+        number = _finite(op.attributes.get("number"))  # the constant operand of a `Mul` or a `Div`
+        is_on_scalars = len(waiting) < _MOST_NODES and bool(operands) and all(map(_is_scalar, operands))
+        if is_on_scalars and (op.name in _UNCHANGED or op.attributes.get("is_scale")):
+            waiting.append((operands[0], weight, divisors))
+        elif is_on_scalars and op.name in ("Add", "Sub"):
+            sign = 1.0 if op.name == "Add" else -1.0
+            factors = (1.0, sign * op.attributes.get("alpha", 1).real)
             waiting += ((operand, weight * factor, divisors) for operand, factor in zip(op.inputs, factors) if operand)
-        elif is_linear and op.name == "Neg":
-            waiting.append((below[0], -weight, divisors))
-        elif is_linear and op.name == "Mul" and number is not None:
-            waiting.append((below[0], weight * number, divisors))
-        elif is_linear and op.name == "Div" and number:
-            if number % 1 == 0 and _sums_items(below[0]):
-                yield Term(below[0].order, "Sum", weight, number, True, divisors)  # a mean by hand
+        elif is_on_scalars and op.name == "Neg":
+            waiting.append((operands[0], -weight, divisors))
+        elif is_on_scalars and op.name == "Mul" and number is not None:
+            waiting.append((operands[0], weight * number, divisors))
+        elif is_on_scalars and op.name == "Div" and number:
+            if number % 1 == 0 and _sums_items(operands[0]):
+                # A sum that is divided by a whole number is a mean by hand.
+                yield Term(operands[0].order, "Sum", weight, items=number, is_of_tokens=True, divisors=divisors)
             else:
-                waiting.append((below[0], weight / number, (*divisors, number)))
+                waiting.append((operands[0], weight / number, (*divisors, number)))
         elif op.name != "Leaf":
             yield Term(op.order, op.name, weight, _items(op), op.name in NLL, divisors)
 
@@ -85,9 +91,8 @@ def _sums_items(op: Op) -> bool:
 
 
 def _items(op: Op) -> float | None:
-    """Count the elements that an operation takes the mean of. For `nll_loss` those are the labels that are
-    not ignored.
-    """
+    """Return the number of elements that an operation takes the mean of, or `None` if it takes no mean. For `nll_loss`
+    those are the labels that are not ignored."""
     if op.name in NLL:
         return _finite(op.attributes.get("items"))
     sizes = (math.prod(shape) for operand, shape in zip(op.inputs, op.input_shapes) if operand)

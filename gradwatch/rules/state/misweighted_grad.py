@@ -1,11 +1,13 @@
-"""This module holds the rule `misweighted-grad`: under gradient accumulation, the micro-batches get the wrong weights.
+"""This module holds the rule `misweighted-grad`: under gradient accumulation, micro-batches get the wrong weights.
 
 Once a line has applied several backward passes in one update, the rule asks for the autograd graphs of the next passes,
 and `loss_terms.py` reads from each the weight of its loss. Faults within one update are found here: a loss that is
-back-propagated twice, divided twice, or divided in only some passes. `accumulations.py` finds those that show only over
-many updates. An update's *length* is its number of passes. `rules/engine/runner.py` calls the methods marked with
-`@on`, and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a
-set of leaf tensors with one history; see `ledger/__init__.py`.
+back-propagated twice, divided twice, or divided in only some passes. `accumulations.py` finds those that show only in
+the *series* of all of a line's updates. An update's *length* is its number of passes.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` whenever it collects the findings. A *draft* is a
+finding in the making. A *cohort* is the ledger's record of parameters that share one history. Its `grad.pending` lists
+the passes that no update has applied yet, and `grad.depth` counts the passes since the last clear.
 """
 
 from __future__ import annotations
@@ -30,6 +32,8 @@ _WEIGHED_UPDATES = 24
 """The graphs are read for only this many updates of each line, since that is costly."""
 _MOST_PASSES = 64
 _MOST_SITES = 32
+_MIN_COUNT = 2
+"""A fault within an update is reported once this many updates have had it."""
 _depth = attrgetter("grad.depth")
 
 
@@ -92,8 +96,12 @@ class MisweightedGrad(Rule):
     @on(Applied, skip_routine=True, unless_nonempty=("_series",))
     def applied(self, fact: Applied) -> None:
         """Add an update to its line's series, going by the cohort that has had the most passes since its clear."""
-        cohort, update = max(fact.cohorts, key=_depth, default=None), fact.update
-        if not cohort or (grad := cohort.grad).applied_by or not grad.pending:
+        update = fact.update
+        cohort = max(fact.cohorts, key=_depth, default=None)
+        if not cohort:
+            return
+        grad = cohort.grad
+        if grad.applied_by or not grad.pending:  # a gradient that was applied before is for other rules
             return
         if (series := self._series.get(update.site)) is None:
             if grad.depth < 2 or len(self._series) >= _MOST_SITES:
@@ -101,7 +109,8 @@ class MisweightedGrad(Rule):
             series = self._series[update.site] = Accumulations(update.site, grad.pending[-1].site, update.step)
         if series.last_step == update.step:  # another optimizer's part in the same update
             return
-        series.add(update.step, grad.depth if grad.pending[0].source is grad.pending[-1].source else 0)
+        is_from_one_line = grad.pending[0].source is grad.pending[-1].source
+        series.add(update.step, grad.depth if is_from_one_line else 0)
         if len(series.loaders) < 2:
             series.loaders.update(backward.began.batch_from for backward in grad.pending)
         if series.weighed < _WEIGHED_UPDATES:
@@ -114,66 +123,74 @@ class MisweightedGrad(Rule):
 
     def _weigh(self, series: Accumulations, cohort: Cohort, update: Update) -> None:
         """Compare the weights of one update's passes. Report a fault among them, or else add them to the series."""
-        passes, length = cohort.grad.pending, cohort.grad.depth
+        passes = cohort.grad.pending
+        length = cohort.grad.depth
         losses = [loss for backward in passes if (loss := self._losses.pop(backward.number, None))]
-        if len(losses) < len(passes) or cohort.grad.is_foreign:  # the program may have weighted the sum itself
+        if len(losses) < len(passes):
             return
-        if self._find_repeats(passes, losses, update) or any(loss.keeps_graph for loss in losses):
+        if cohort.grad.is_foreign:  # the program has written to `.grad`, and may have weighted the sum itself
+            return
+        if self._report_repeats(passes, losses, update) or any(loss.keeps_graph for loss in losses):
             return
         if len({tuple(term.operation for term in loss.terms) for loss in losses}) > 1:
             return  # different losses may well have different weights
+        # One term stands for each loss: the first that is a mean over tokens, or else the first of all.
         terms = [max(loss.terms, key=lambda term: term.is_of_tokens) for loss in losses]
         weights = [abs(term.weight) for term in terms]
         if not min(weights):
             return
         if not math.isclose(min(weights), max(weights), rel_tol=1e-4):
-            self._find_unequal(passes, terms, length, update)
+            self._report_unequal(passes, terms, length, update)
             return
         is_one_mean = all(len(loss.terms) == 1 and loss.terms[0].items for loss in losses)
         if length > 2 and is_one_mean and all(term.divisors.count(length) > 1 for term in terms):
             message = f"each loss is divided twice by the {length} passes of its update"
             advice = "divide once: Accelerate, Lightning and DeepSpeed do it themselves"
-            self._record(passes[-1].site, message, advice, f"each has a weight of {weights[0]:.3g}", update)
+            self._count_at(passes[-1].site, message, advice, f"each has a weight of {weights[0]:.3g}", update)
         if len({backward.site for backward in passes}) > 1:
             return
-        if not cohort.grad.read_at:  # or the program may have divided the sum
+        if not cohort.grad.read_at:  # a program that reads `.grad` may have divided the sum itself
             series.weights[length] = weights[0]
         sizes = tuple(term.items for term in terms if term.items)
         if len(sizes) == len(terms) > 1:
             series.means.append(MeanOfMeans(update.step, sizes, terms[0].is_of_tokens))
 
-    def _find_repeats(self, passes: Sequence[Pass], losses: Sequence[Loss], update: Update) -> bool:
-        """Report a pass that goes through all the terms of the pass before it again, and tell whether there was one."""
+    def _report_repeats(self, passes: Sequence[Pass], losses: Sequence[Loss], update: Update) -> bool:
+        """Report a pass that goes through all the terms of the pass before it again, and return whether there was
+        one."""
         for (earlier, first), (later, second) in pairwise(zip(passes, losses)):
-            again = {term.node: term.weight for term in second.terms}
-            if first.keeps_graph and all(again.get(term.node, 0.0) * term.weight > 0 for term in first.terms):
-                times = Counter(term.node for loss in losses for term in loss.terms if term.node in again)
+            later_weights = {term.node: term.weight for term in second.terms}
+            if first.keeps_graph and all(later_weights.get(term.node, 0.0) * term.weight > 0 for term in first.terms):
+                times = Counter(term.node for loss in losses for term in loss.terms if term.node in later_weights)
                 message = "a loss is back-propagated more than once in one update"
                 advice = "call `backward()` on each loss once: on the micro-batch's own, or on the total at the end"
                 evidence = f"the first loss of step {update.step} counts at least {max(times.values())} times"
                 before = TraceLine("backward", "the loss is back-propagated", earlier.site, update.step)
-                draft = self._record(later.site, message, advice, evidence, update, before)
+                draft = self._count_at(later.site, message, advice, evidence, update, before)
                 if first.terms == second.terms and len(later.owners) > 1:  # a pass for each optimizer only rescales
                     draft.severity = "note"
                 return True
         return False
 
-    def _find_unequal(self, passes: Sequence[Pass], terms: Sequence[Term], length: int, update: Update) -> None:
+    def _report_unequal(self, passes: Sequence[Pass], terms: Sequence[Term], length: int, update: Update) -> None:
         """Report micro-batches of one size of which only some are divided by the update's length."""
         if len({term.items for term in terms}) > 1 or length < 2:
             return
         weights = [abs(term.weight) for term in terms]
-        low, high, shown = min(weights), max(weights), ", ".join(f"{weight:.3g}" for weight in weights)
+        low, high = min(weights), max(weights)
+        shown = ", ".join(f"{weight:.3g}" for weight in weights)
         is_divided = [length in term.divisors for term in terms]
         if any(is_divided) and not all(is_divided) and math.isclose(high / low, length, rel_tol=1e-4):
             message = "like micro-batches get unequal weights in one update"
             advice = f"divide the loss of every micro-batch by {length}"
             site = passes[weights.index(high)].site
             other = TraceLine("backward", "this one is divided", passes[weights.index(low)].site, update.step)
-            draft = self._record(site, message, advice, f"their weights are {shown}", update, other)
+            draft = self._count_at(site, message, advice, f"their weights are {shown}", update, other)
             draft.severity = None if length > 2 else "note"  # half may be the weight that a second loss was given
 
-    def _record(self, site: Site, message: str, advice: str, evidence: str, update: Update, *more: TraceLine) -> Draft:
+    def _count_at(
+        self, site: Site, message: str, advice: str, evidence: str, update: Update, *more: TraceLine
+    ) -> Draft:
         """Count a fault at a `backward()` line. `more` are further lines to show, unless they are that same line."""
         lines = [
             *(line for line in more if line.site != site),
@@ -187,8 +204,8 @@ class MisweightedGrad(Rule):
             update.step,
             lines,
             evidence=evidence,
-            min_count_to_report_at_end=2,
-            min_count_to_report_live=2,
+            min_count_to_report_at_end=_MIN_COUNT,
+            min_count_to_report_live=_MIN_COUNT,
         )
         draft = self.count_fault((site.file_line, message), (), lambda: fresh)
         if draft.count == _WEIGHED_UPDATES - 1:

@@ -1,9 +1,11 @@
-"""This module holds the rule `nonfinite-buffer`: a module's buffer, such as BatchNorm's running mean, has turned NaN.
+"""This module holds the rule `nonfinite-buffer`: a buffer, such as BatchNorm's running mean, has turned NaN.
 
-The observer checks the buffers now and then, and each `BuffersChecked` lists all that are broken at the time. So each
-replaces the earlier drafts, and a buffer that the program has mended is no longer reported. `rules/engine/runner.py`
-calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see
-`rules/engine/rule.py`.
+The observer checks the modules' buffers now and then, and after a loss that is not finite. Each `BuffersChecked` lists
+all that are broken at the time. So each replaces the earlier *drafts*, or findings in the making, and a buffer that the
+program has mended is no longer reported. The engine calls `verdicts` whenever it collects the findings.
+
+A buffer's `last_ok_step` is the last step at which it was seen to be finite. It is `None` if the buffer was found right
+after a loss that was not finite, so that the batch which broke it is known.
 """
 
 from __future__ import annotations
@@ -74,26 +76,32 @@ class NonfiniteBuffer(Rule):
 
 
 def _draft(broken: list[BrokenBuffer]) -> Draft:
-    """Describe broken buffers by the first to break. Its `last_ok_step` is `None` if it was found right after
-    a NaN loss.
-    """
+    """Describe broken buffers by the first of them to break."""
     first = min(broken, key=lambda buffer: buffer.step)
-    is_by_batch = first.is_statistic or first.last_ok_step is None
-    written = "the forward pass writes the buffer" if is_by_batch else "its module runs here, and may write it"
-    if first.forward == first.backward:
+    is_after_bad_loss = first.last_ok_step is None
+    is_by_batch = first.is_statistic or is_after_bad_loss
+    if first.forward == first.backward:  # no trace shows the call of its module
         written = "it is found near this pass; the line that writes it was not seen"
-    advice = "keep the bad batch out of the forward pass, or put the buffers back when its update is skipped"
-    lines = [
-        TraceLine("forward", written, first.forward, None, first.is_inferred),
-        TraceLine("backward", "the loss of that batch is not finite", first.backward, first.step),
-    ]
+    elif is_by_batch:
+        written = "the forward pass writes the buffer"
+    else:
+        written = "its module runs here, and may write it"
+    if is_by_batch:
+        advice = "keep the bad batch out of the forward pass, or put the buffers back when its update is skipped"
+    else:
+        advice = "write only finite values to it; a mean of no elements is NaN"
+    message = f"{TENSOR_NAMES} turned NaN or infinite"
+    if first.is_statistic:
+        message += ", which spoils the model in eval mode"
+    lines = [TraceLine("forward", written, first.forward, is_inferred=first.is_inferred)]
+    if is_after_bad_loss:
+        lines.append(TraceLine("backward", "the loss of that batch is not finite", first.backward, first.step))
     return Draft(
         first.forward,
-        f"{TENSOR_NAMES} turned NaN or infinite"
-        + (", which spoils the model in eval mode" if first.is_statistic else ""),
-        advice if is_by_batch else "write only finite values to it; a mean of no elements is NaN",
+        message,
+        advice,
         first.step,
-        lines if first.last_ok_step is None else lines[:1],
+        lines,
         names=tuple(buffer.name for buffer in broken),
         related=set(first.leaves),
         count=1,
@@ -104,6 +112,6 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
 
 
 def _is_harmful(buffer: BrokenBuffer) -> bool:
-    """Tell whether the buffer deserves a warning. A program may use NaN for "no value yet", or for an empty class."""
+    """Return whether the buffer deserves a warning. A program may use NaN for "no value yet", or for an empty class."""
     is_stuck = buffer.is_rewritten and buffer.share == 1 and not buffer.was_mended
     return buffer.is_statistic or buffer.last_ok_step is None or is_stuck

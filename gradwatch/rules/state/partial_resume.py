@@ -1,11 +1,14 @@
 """This module holds the rule `partial-resume`: a run gets only part of its training state back from a checkpoint.
 
-At the first backward pass after a load, the observer sends `LoadsChecked`, with the state of the weights, optimizers
-and schedulers. Lost weights, which `find_lost_weights.py` finds, are reported at once. Otherwise each optimizer is
-checked against its schedulers, and one that was not loaded is checked for signs that the rest of its run was. Such a
-draft waits until the optimizer or the scheduler really steps. `rules/engine/runner.py` calls the methods marked with
-`@on`, and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a
-set of leaf tensors with one history; see `ledger/__init__.py`.
+At the first backward pass after a load, the observer sends `LoadsChecked`, with the state of the weights, and of the
+optimizers that have yet to step and their schedulers. Lost weights, which `find_lost_weights.py` finds, are reported at
+once. If there are none, each loaded optimizer is checked against its schedulers, and one that was not loaded is checked
+for signs that the rest of its run was. Those findings wait until the optimizer or the scheduler really steps.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` whenever it collects the findings. A *draft* is a
+finding in the making, and a `severity` of `None` makes it a warning. A *leaf* stands for a parameter, and a *cohort* is
+the ledger's record of leaves with one history. A scheduler's `position` is its `last_epoch`, and its `first_lr` is the
+`lr` that its constructor left. `loaded_at` is the line of a `load_state_dict`, or `None` if there was none.
 """
 
 from __future__ import annotations
@@ -24,7 +27,7 @@ from gradwatch.rules.state.find_lost_weights import LostWeights, find_lost_weigh
 from gradwatch.rules.state.schedule_history import ScheduleChecked, ScheduleHistory
 
 _MOST_WAITING = 64
-_OVER_AT = 0.02
+_FINISHED_SHARE = 0.02
 """A schedule that has fallen to this share of its initial `lr` is over, and the next is a new stage."""
 _BY_POSITION = ("LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts", "SequentialLR")
 """These work the `lr` out from their position. The others multiply the `lr` that they find."""
@@ -100,15 +103,14 @@ class PartialResume(Rule):
         states, loaders, scalers and averaged weights are not checked.
     """
     evidence = """
-        The rate that was loaded against the schedule's own, or how many tensors lack the checkpoint's values.
+        The learning rate that was loaded against the schedule's own, or how many tensors lack the checkpoint's values.
     """
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._waiting: dict[Optimizer, tuple[Draft, Optimizer | None]] = {}
-        """Each draft holds once its optimizer has stepped, unless the earlier one that it seemed to replace
-        steps too.
-        """
+        """Each draft is reported once its optimizer has stepped. The second item is an earlier optimizer that this one
+        seemed to replace, if any: the draft is withdrawn if that steps too."""
         self._restarts: dict[Optimizer, Draft] = {}
         """These drafts hold once the optimizer's scheduler has stepped from its start."""
         self._stepped: set[Optimizer] = set()
@@ -118,10 +120,11 @@ class PartialResume(Rule):
     @on(LoadsChecked)
     def checked(self, event: LoadsChecked) -> None:
         """Report the weights that were lost. Only if there are none, check the optimizers."""
-        all_lost = list(filter(_is_beyond_an_idiom, find_lost_weights(event)))
+        all_lost = list(filter(_is_more_than_fine_tuning, find_lost_weights(event)))
         # Any other kind says more exactly why the weights are "not loaded".
-        for lost in [lost for lost in all_lost if lost.kind != "not loaded"] or all_lost:
-            self._report(self._lost(lost), lost.leaves)
+        more_exact = [lost for lost in all_lost if lost.kind != "not loaded"]
+        for lost in more_exact or all_lost:
+            self._report(self._draft_for_lost(lost), lost.leaves)
         if all_lost or len(self._waiting) + len(self._restarts) >= _MOST_WAITING:
             return
         for state in event.optimizers:
@@ -136,20 +139,22 @@ class PartialResume(Rule):
     def _draft(self, site: Site, message: str, advice: str, evidence: str, *lines: TraceLine) -> Draft:
         return Draft(site, message, advice, self.ledger.step, list(lines), evidence=evidence)
 
-    def _lost(self, lost: LostWeights) -> Draft:
+    def _draft_for_lost(self, lost: LostWeights) -> Draft:
         """Describe weights that lack the checkpoint's values."""
         what = "the optimizer's state is" if lost.kind == "not loaded" else "the weights are"
         lines = [
             TraceLine("load", f"{what} loaded here", lost.loaded_at),
             TraceLine("replaced", "new tensors take their place", lost.replaced_at),
-            TraceLine("backward", "training starts without the saved values", self._backward(), self.ledger.step),
+            TraceLine(
+                "backward", "training starts without the saved values", self._latest_backward_site(), self.ledger.step
+            ),
         ]
         evidence = f"{len(lost.leaves)} of {counted(max(lost.total, len(lost.leaves)), 'tensor')} lack the saved values"
         if lost.keys:
             evidence += f"; the checkpoint has `{lost.keys[0]}`, and the module wants `{lost.keys[1]}`"
         return self._draft(lost.replaced_at or lost.loaded_at, *_LOST[lost.kind], evidence, *lines)
 
-    def _backward(self) -> Site | None:
+    def _latest_backward_site(self) -> Site | None:
         return self.ledger.latest.site if self.ledger.latest else None
 
     def _check_schedule(self, state: OptimizerState, loaded_at: Site) -> None:
@@ -157,42 +162,51 @@ class PartialResume(Rule):
         if state.loaded_lr is None or state.lr is None or state.is_lr_rewritten or not state.schedulers:
             return
         load = TraceLine("load", "the optimizer's state is loaded here", loaded_at)
-        if any(each.loaded_at or each.position > 1 or not each.scheduler.made_at for each in state.schedulers):
+        may_be_resumed = any(
+            schedule.loaded_at or schedule.position > 1 or not schedule.scheduler.made_at
+            for schedule in state.schedulers
+        )
+        if may_be_resumed:
             for schedule in state.schedulers:
                 self._check_made_too_late(state, schedule, state.loaded_lr, load)
         else:
             self._check_restart(state, state.loaded_lr, loaded_at, load)
 
     def _check_made_too_late(
-        self, state: OptimizerState, schedule: SchedulerState, saved: float, load: TraceLine
+        self, state: OptimizerState, schedule: SchedulerState, saved_lr: float, load: TraceLine
     ) -> None:
         """Report a scheduler whose constructor has overwritten the loaded `lr`, which loading it does not put back."""
         scheduler = schedule.scheduler
-        is_lost = schedule.is_made_after_load and scheduler.first_lr == state.lr and not _is_close(saved, state.lr or 0)
-        if is_lost and schedule.loaded_at and scheduler.made_at and schedule.lr == saved:
+        is_lost = (
+            schedule.is_made_after_load and scheduler.first_lr == state.lr and not _is_close(saved_lr, state.lr or 0)
+        )
+        if is_lost and schedule.loaded_at and scheduler.made_at and schedule.lr == saved_lr:
             message = f"the loaded learning rate is overwritten: the `{scheduler.kind}` is made after the load"
             advice = "make the scheduler before loading the optimizer's state"
-            evidence = f"training resumes at a rate of {state.lr:.3g}, and the checkpoint has {saved:.3g}"
-            made = TraceLine("created", "making the scheduler sets the rate afresh", scheduler.made_at)
-            self._wait(state, self._draft(scheduler.made_at, message, advice, evidence, load, made))
+            evidence = f"training resumes at a learning rate of {state.lr:.3g}, and the checkpoint has {saved_lr:.3g}"
+            creation = TraceLine("created", "making the scheduler sets the learning rate afresh", scheduler.made_at)
+            self._wait(state, self._draft(scheduler.made_at, message, advice, evidence, load, creation))
 
-    def _check_restart(self, state: OptimizerState, saved: float, loaded_at: Site, load: TraceLine) -> None:
+    def _check_restart(self, state: OptimizerState, saved_lr: float, loaded_at: Site, load: TraceLine) -> None:
         """Prepare a draft for a scheduler that is back at its start, though its optimizer is resumed."""
-        schedule, initial = state.schedulers[-1], state.loaded_initial_lr
+        schedule = state.schedulers[-1]
+        initial_lr = state.loaded_initial_lr
         scheduler = schedule.scheduler
-        if initial is None or scheduler.kind in ("ExponentialLR", "MultiplicativeLR"):
+        if initial_lr is None or scheduler.kind in ("ExponentialLR", "MultiplicativeLR"):
             return  # a schedule begins only now, or goes on from the loaded `lr` wherever it stands
-        keeps_lr = scheduler.first_lr is not None and _is_close(saved, scheduler.first_lr)
+        keeps_lr = scheduler.first_lr is not None and _is_close(saved_lr, scheduler.first_lr)
         if keeps_lr and scheduler.kind == "LambdaLR":
             return
         # If this very run wrote the checkpoint, the scheduler of that time is known.
         earlier = [old for old in self._schedules.values() if old.scheduler.number < scheduler.number]
-        old = next((old for old in reversed(earlier) if _is_close(old.steps.lr, saved)), None)
-        is_over, is_same_line = saved < _OVER_AT * initial, False
+        old = next((old for old in reversed(earlier) if _is_close(old.steps.lr, saved_lr)), None)
+        is_over = saved_lr < _FINISHED_SHARE * initial_lr
+        is_same_line = False
         if old:
             length, period, made_at = old.scheduler.length, old.scheduler.period, old.scheduler.made_at
             is_new_stage = (old.scheduler.kind, old.scheduler.settings) != (scheduler.kind, scheduler.settings)
-            if is_new_stage or (period and not old.steps.position % period):
+            # After a whole number of periods, such as `StepLR`'s `step_size`, a new scheduler is like the old.
+            if is_new_stage or (period and old.steps.position % period == 0):
                 return
             is_over = is_over or bool(length and old.steps.position >= length)
             is_same_line = bool(made_at and scheduler.made_at and made_at.file_line == scheduler.made_at.file_line)
@@ -202,9 +216,11 @@ class PartialResume(Rule):
             is_certain = old is not None and scheduler.kind != "ReduceLROnPlateau"
         message = f"the optimizer's state is loaded, but its `{scheduler.kind}` starts again from the beginning"
         advice = "save the scheduler's `state_dict()` with the optimizer's, and load both"
-        evidence = f"the checkpoint was saved at a rate of {saved:.3g}, and the schedule is back at position 0"
-        made = TraceLine("created", "the scheduler is made here, and is never loaded", scheduler.made_at)
-        draft = self._restarts[state.optimizer] = self._draft(loaded_at, message, advice, evidence, made, load)
+        evidence = (
+            f"the checkpoint was saved at a learning rate of {saved_lr:.3g}, and the schedule is back at position 0"
+        )
+        creation = TraceLine("created", "the scheduler is made here, and is never loaded", scheduler.made_at)
+        draft = self._restarts[state.optimizer] = self._draft(loaded_at, message, advice, evidence, creation, load)
         draft.related = set(state.leaves)
         draft.severity = None if is_certain and not (is_over or state.has_trained_weights) else "note"
 
@@ -216,68 +232,79 @@ class PartialResume(Rule):
             return
         self._schedules[scheduler.number] = event.history
         if draft := self._restarts.pop(scheduler.optimizer, None):
-            is_told_the_epoch = steps.has_argument and scheduler.kind != "ReduceLROnPlateau"
-            if not is_told_the_epoch and steps.position <= steps.count + steps.early:
+            is_passed_the_epoch = steps.has_argument and scheduler.kind != "ReduceLROnPlateau"
+            has_counted_from_zero = steps.position <= steps.count + steps.early
+            if not is_passed_the_epoch and has_counted_from_zero:
                 draft.lines.append(TraceLine("schedule", "it steps from its start", scheduler.stepped_at))
                 self._report(draft)
 
     def _check_unloaded(self, state: OptimizerState, event: LoadsChecked) -> None:
         """Check an optimizer whose state was not loaded, for signs that the rest of its run was."""
-        if not state.is_blank:
+        if not state.is_blank:  # it needs no state such as momentum, or has got some in another way
             self._check_lr(state)
             return
         loaded = [other for other in event.optimizers if other.loaded_at]
         sharing = (other for other in loaded if not set(other.leaves).isdisjoint(state.leaves))
-        dead = (other for other in loaded if other.lr is None and not other.leaves)
-        predecessor = next(sharing, None) or next(dead, None)
+        freed = (other for other in loaded if other.lr is None and not other.leaves)
+        predecessor = next(sharing, None) or next(freed, None)
         schedule = next((schedule for schedule in state.schedulers if schedule.position > 1), None)
-        has_weights, saved_at = _has_loaded_weights(event, state), event.checkpoints.optimizers.get(len(state.leaves))
+        has_weights = _has_loaded_weights(event, state)
+        # This is the line that read a checkpoint with the state of an optimizer of as many tensors.
+        saved_at = event.checkpoints.optimizers.get(len(state.leaves))
         advice = "save the optimizer's `state_dict()` with the rest, and load it"
         severity: Severity | None = None
         if predecessor and state.optimizer.made_at:
-            site, text = predecessor.loaded_at, "an earlier optimizer's state is loaded here"
+            site = predecessor.loaded_at
+            text = "an earlier optimizer's state is loaded here"
             message = "the optimizer whose state was loaded is replaced by a new one, which starts empty"
             advice = "load the state into the optimizer that makes the updates"
         elif schedule and (schedule.loaded_at or has_weights):
-            site, text = (
-                schedule.loaded_at or schedule.scheduler.made_at,
-                f"the schedule resumes at {schedule.position:,}",
-            )
+            site = schedule.loaded_at or schedule.scheduler.made_at
+            text = f"the schedule resumes at {schedule.position:,}"
             message = "the schedule is resumed, but the optimizer's state is not loaded"
             severity = "note" if state.optimizer.kind == "SGD" else None  # momentum alone is back within a few updates
         elif loaded and has_weights:
-            site, text = loaded[0].loaded_at, "another optimizer's state is loaded here"
+            site = loaded[0].loaded_at
+            text = "another optimizer's state is loaded here"
             message = "one optimizer's state is loaded, and another's is not, though its weights are"
             has_trained = were_saved_with_an_optimizer(event, state.leaves) or self._has_trained_before(state.optimizer)
             severity = None if has_trained else "note"
         elif saved_at and has_weights:
-            site, text, severity = saved_at, "the checkpoint is read here", "note"
+            site = saved_at
+            text = "the checkpoint is read here"
+            severity = "note"
             message = "the checkpoint holds an optimizer's state, and only its weights are loaded"
             advice = "to resume the run, load that state too; to fine-tune, leave it"
         else:
             return
-        made = TraceLine("created", "the optimizer is made here, and is never loaded", state.optimizer.made_at)
+        creation = TraceLine("created", "the optimizer is made here, and is never loaded", state.optimizer.made_at)
         evidence = f"its first update has no momentum or moments for {counted(len(state.leaves), 'tensor')}"
-        if headline := site if severity else state.optimizer.made_at:
-            draft = self._draft(headline, message, advice, evidence, made, TraceLine("load", text, site))
+        blamed = site if severity == "note" else state.optimizer.made_at
+        if blamed:
+            draft = self._draft(blamed, message, advice, evidence, creation, TraceLine("load", text, site))
             draft.severity = severity
             self._wait(state, draft, predecessor.optimizer if predecessor else None)
 
     def _has_trained_before(self, optimizer: Optimizer) -> bool:
-        """Tell whether another optimizer that the same line made has already stepped."""
-        made = (owner.made_at for cohort in self.ledger.cohorts() for owner in cohort.optimizers if owner.steps)
-        return any(site and optimizer.made_at and site.file_line == optimizer.made_at.file_line for site in made)
+        """Return whether another optimizer that the same line made has already stepped."""
+        sites = (owner.made_at for cohort in self.ledger.cohorts() for owner in cohort.optimizers if owner.steps)
+        return any(site and optimizer.made_at and site.file_line == optimizer.made_at.file_line for site in sites)
 
     def _check_lr(self, state: OptimizerState) -> None:
         """Check an optimizer with no state but its `lr`, which most schedulers only multiply, and so do not restore."""
         for schedule in state.schedulers:
             scheduler = schedule.scheduler
             is_fresh = state.lr == scheduler.first_lr and scheduler.kind != "LambdaLR"
-            if schedule.loaded_at and is_fresh and schedule.lr and state.lr and not _is_close(schedule.lr, state.lr):
-                message = f"the `{scheduler.kind}` is loaded, but the optimizer's rate is not"
+            differs = schedule.lr and state.lr and not _is_close(schedule.lr, state.lr)
+            if schedule.loaded_at and is_fresh and differs:
+                message = f"the `{scheduler.kind}` is loaded, but the optimizer's learning rate is not"
                 advice = "save the optimizer's `state_dict()` with the scheduler's, and load both"
-                evidence = f"training resumes at a rate of {state.lr:.3g}, and the schedule was at {schedule.lr:.3g}"
-                load = TraceLine("load", "loading the scheduler does not set the optimizer's rate", schedule.loaded_at)
+                evidence = (
+                    f"training resumes at a learning rate of {state.lr:.3g}, and the schedule was at {schedule.lr:.3g}"
+                )
+                load = TraceLine(
+                    "load", "loading the scheduler does not set the optimizer's learning rate", schedule.loaded_at
+                )
                 self._wait(state, self._draft(schedule.loaded_at, message, advice, evidence, load))
 
     def _wait(self, state: OptimizerState, draft: Draft, unless: Optimizer | None = None) -> None:
@@ -286,7 +313,7 @@ class PartialResume(Rule):
         self._waiting[state.optimizer] = draft, unless
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Give the waiting drafts whose optimizer has stepped."""
+        """Yield the waiting drafts whose optimizer has stepped."""
         if not self._waiting:
             return
         records = (record for cohort in self.ledger.cohorts() for record in cohort.optimizers)
@@ -312,7 +339,10 @@ def _is_close(value: float, other: float) -> bool:
     return math.isclose(value, other, rel_tol=0.02)
 
 
-def _is_beyond_an_idiom(lost: LostWeights) -> bool:
-    """Tell whether more was overwritten or replaced than the head or the few layers that fine-tuning swaps."""
+def _is_more_than_fine_tuning(lost: LostWeights) -> bool:
+    """Return whether the lost weights are worth reporting. Fine-tuning overwrites or replaces a head or a few
+    layers."""
+    if lost.kind not in ("overwritten", "replaced"):
+        return True
     count = min(len(lost.leaves), lost.gone or len(lost.leaves))
-    return lost.kind not in ("overwritten", "replaced") or count >= max(2, _MOST_REPLACED * lost.total)
+    return count >= max(2, _MOST_REPLACED * lost.total)

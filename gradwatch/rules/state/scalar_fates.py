@@ -1,11 +1,12 @@
 """This module decides whether a scalar that no backward pass went through was meant as a loss, for `unused-loss`.
 
-Most such scalars are metrics. The signs of a forgotten loss are that it is added to the trained loss too late or on
-the side, or that nothing can ever read it. `Scalar` and `Scalars`, from `find_scalars.py`, describe the scalars of a
-few traced passes. A scalar's *results* are itself and all the scalars that were computed from it.
+Most such scalars are metrics. The signs of a forgotten loss are that it is added to the trained loss too late or on the
+side, or that nothing can ever read it. `Scalar` and `Scalars`, from `find_scalars.py`, describe the scalars of a few
+traced passes. A scalar's *results* are itself and all the scalars that were computed from it.
 
-`scalar.below` holds the autograd nodes just before a scalar, and `trace.reached` the nodes that a backward pass went
-through. Where the two overlap, the scalar comes from the same forward pass as a trained loss.
+`scalar.nearest_nodes` holds the autograd nodes just before a scalar, and `trace.reached` the nodes that a backward pass
+went through. Where the two overlap, the scalar comes from the same forward pass as a trained loss. `scalar.used_in` is
+the number of the pass that went through it, 0 for another use such as a comparison, or `None` for no use.
 """
 
 from __future__ import annotations
@@ -36,13 +37,13 @@ class Unused(NamedTuple):
     added_at: Site | None = None
 
 
-def fate_of_unused(made: Sequence[Scalar], trace: Scalars, has_all_sites: bool) -> Unused | None:
+def fate_of_unused(scalars: Sequence[Scalar], trace: Scalars, has_all_sites: bool) -> Unused | None:
     """Judge the scalars that one operation in the code made in one step, or give `None` if they are plainly no loss.
 
     `has_all_sites` says that every `backward()` line ran in the trace. Otherwise one that runs only on some steps, as
     a generator's does, may take a sum that looks unused.
     """
-    results = with_results(made)
+    results = with_results(scalars)
     first = results[0]
     own_targets, trained_targets = _targets(first, trace)
     is_metric = _is_summary(first, trace) or not own_targets.isdisjoint(trained_targets)
@@ -54,9 +55,9 @@ def fate_of_unused(made: Sequence[Scalar], trace: Scalars, has_all_sites: bool) 
         has_whole_loss = any(trained_terms <= _terms([later]) for later in with_results([total]))
         if adds_nothing or not has_whole_loss:
             return Unused("unsure")
-        return Unused("added late" if total.made_in >= used_in else "added aside", total.site)
+        return Unused("added late" if total.made_after >= used_in else "added aside", total.site)
     # This leaves out a scalar from a separate forward pass, as when a reinforcement learning agent picks an action.
-    is_from_training = is_penalty(first, trace) or not first.below.isdisjoint(trace.reached)
+    is_from_training = is_penalty(first, trace) or not first.nearest_nodes.isdisjoint(trace.reached)
     is_like_loss = not is_metric and (first.operation.endswith(_LOSS_FUNCTIONS) or (is_from_training and is_weighted))
     if _is_forgotten(results, trace):
         if is_like_loss or is_penalty(first, trace):
@@ -76,47 +77,52 @@ def fate_of_partly_used(turns: Sequence[Scalar], trace: Scalars) -> Unused | Non
 
 
 def with_results(scalars: Sequence[Scalar]) -> list[Scalar]:
-    """Give these scalars, and all that were computed from them."""
-    found, seen = list(scalars), set(scalars)
-    for scalar in found:  # the list grows as it is walked
-        found += [child for child in scalar.children if child not in seen]
+    """Return these scalars, and all that were computed from them."""
+    results, seen = list(scalars), set(scalars)
+    for scalar in results:  # the list grows as it is walked
+        results += [child for child in scalar.children if child not in seen]
         seen.update(scalar.children)
-    return found
+    return results
 
 
 def is_used(scalars: Sequence[Scalar]) -> bool:
-    """Tell whether any of the scalars' results was back-propagated, compared, or put into a larger tensor."""
+    """Return whether any of the scalars' results was back-propagated, compared, or put into a larger tensor."""
     return any(scalar.used_in is not None for scalar in with_results(scalars))
 
 
 def is_penalty(scalar: Scalar, trace: Scalars) -> bool:
-    """Tell whether the scalar is made from weights alone, with no data."""
-    return len(scalar.below) <= _NODES_OF_A_PENALTY and scalar.below.isdisjoint({*trace.reached, *trace.data})
+    """Return whether the scalar is made from weights alone, with no data."""
+    return len(scalar.nearest_nodes) <= _NODES_OF_A_PENALTY and scalar.nearest_nodes.isdisjoint(
+        {*trace.reached, *trace.data}
+    )
 
 
 def _is_weighting(scalar: Scalar) -> bool:
-    """Tell whether the scalar is another times a coefficient. A factor of 100 only makes a percentage."""
+    """Return whether the scalar is another times a coefficient. A factor of 100 only makes a percentage."""
     return scalar.operation in ("mul", "rmul", "imul") and abs(scalar.factor or 1) not in (1, 100)
 
 
 def _targets(scalar: Scalar, trace: Scalars) -> tuple[set[TensorId], set[TensorId]]:
-    """Give the data that the scalar compares a trained prediction with, and the data that the trained loss does."""
-    if not (shared := scalar.below & trace.reached):
+    """Return the data that the scalar compares a trained prediction with, and the data that the trained loss does.
+
+    The prediction is the last node that the scalar shares with a backward pass. Without one, both sets are empty.
+    """
+    if not (shared := scalar.nearest_nodes & trace.reached):
         return set(), set()
     prediction = max(shared)  # node ids sort in the order in which they were made
-    own = {datum for node in scalar.below - shared for datum in trace.data.get(node, ())}
+    own_data = {datum for node in scalar.nearest_nodes - shared for datum in trace.data.get(node, ())}
     later = (node for nodes in trace.graphs if prediction in nodes for node in nodes if node > prediction)
-    return own, {datum for node in later for datum in trace.data.get(node, ())}
+    return own_data, {datum for node in later for datum in trace.data.get(node, ())}
 
 
 def _is_summary(scalar: Scalar, trace: Scalars) -> bool:
-    """Tell whether the scalar is only a sum or a mean of a tensor that the trained loss is made from."""
-    own = scalar.below - trace.reached
-    return own != scalar.below and all(operation in ("Sum", "Mean") for _, operation in own)
+    """Return whether the scalar is only a sum or a mean of a tensor that the trained loss is made from."""
+    own = scalar.nearest_nodes - trace.reached
+    return own != scalar.nearest_nodes and all(operation in ("Sum", "Mean") for _, operation in own)
 
 
 def _is_forgotten(results: Sequence[Scalar], trace: Scalars) -> bool:
-    """Tell whether none of these scalars was read, and no code could still read the last of them."""
+    """Return whether none of these scalars was read, and no code could still read the last of them."""
     ends, files = [scalar for scalar in results if not scalar.children], {*trace.files, results[0].site.file}
     is_kept = any(
         scalar.may_be_read or (scalar.attribute and uses.reads_attribute(files, scalar.attribute)) for scalar in ends
@@ -135,18 +141,18 @@ def _first_join(results: Sequence[Scalar]) -> tuple[Scalar, int] | None:
 
 
 def _addends(total: Scalar) -> list[Scalar]:
-    """Give all the scalars that were added up in this one, through any number of sums that trained nothing."""
-    found = dict.fromkeys(total.parents if total.operation in _SUMS else ())
-    waiting = list(found)
+    """Return all the scalars that were added up in this one, through any number of sums that trained nothing."""
+    seen = dict.fromkeys(total.parents if total.operation in _SUMS else ())
+    waiting = list(seen)
     for part in waiting:  # the list grows as it is walked
         if part.operation in _SUMS and not part.used_in:
-            waiting += [parent for parent in part.parents if parent not in found]
-            found.update(dict.fromkeys(part.parents))
+            waiting += [parent for parent in part.parents if parent not in seen]
+            seen.update(dict.fromkeys(part.parents))
     return waiting
 
 
 def _terms(totals: Iterable[Scalar]) -> set[Scalar]:
-    """Give the first scalars that these were computed from: those that were reduced from larger tensors."""
+    """Return the first scalars that these were computed from: those that were reduced from larger tensors."""
     waiting = list(totals)
     seen = set(waiting)
     for scalar in waiting:  # the list grows as it is walked

@@ -1,9 +1,9 @@
 """This module holds the rule `underflowed-grad`: without loss scaling, much of a float16 gradient rounds to zero.
 
-On sampled passes the observer measures what each cast to float16 near the loss does to the gradient, and sends an
-`Underflow`. This rule counts those for each model, and reports a model that is harmed on most passes.
-`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`.
+On a few sampled backward passes the observer measures what each cast to float16 near the loss does to the gradient, and
+sends an `Underflow`. This rule counts those for each model. The engine calls `is_standing` whenever it collects the
+findings, which keeps only those with a model that is harmed on most of its measured passes. A *draft* is a finding in
+the making, and a *leaf* stands for a parameter.
 """
 
 from __future__ import annotations
@@ -21,10 +21,12 @@ from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, Trace
 from gradwatch.rules.engine.streaks import Streak
 
 _MOST_MODELS = 512
-_HARMFUL = 0.1
+_HARMFUL_SHARE = 0.1
 """A cast does harm if it turns this share of the gradient's summed magnitudes into zeros."""
-_SOLVED = 1e-3
+_SOLVED_SHARE = 1e-3
 """A loss that has fallen to this share of the first has little left to teach."""
+_MIN_COUNT = 2
+"""A line is reported once this many of its passes have been harmed."""
 
 
 @dataclass(eq=False)
@@ -37,6 +39,7 @@ class _ModelUnderflow:
     always_harmed: set[Leaf] | None = None
     """Every harmful pass before the latest has harmed these tensors. It is `None` until the second."""
     lately_harmed: set[Leaf] = field(default_factory=set)
+    """The latest harmful pass has harmed these tensors."""
     has_more_to_learn: bool = False
     """This tells whether any harm came while the loss was still large."""
 
@@ -44,17 +47,22 @@ class _ModelUnderflow:
         """Count a harmful cast in the pass with this number. One pass may have several."""
         if self.passes.mark_seen(step, number) and self.lately_harmed:
             before = self.lately_harmed if self.always_harmed is None else self.always_harmed
-            self.always_harmed, self.lately_harmed = before & self.lately_harmed, set()
+            self.always_harmed = before & self.lately_harmed
+            self.lately_harmed = set()
         self.lately_harmed.update(leaves)
 
     @property
     def is_frequent(self) -> bool:
-        """Tell whether most passes are harmed. A loss weight that ramps up from zero is tiny only for a while."""
+        """Return whether most passes are harmed. A loss weight that ramps up from zero is tiny only for a while."""
         return self.passes.share > 0.5
 
     @property
     def deserves_warning(self) -> bool:
-        """Tell whether the harm matters. Tensors that take turns at it are likely experts whose gates close."""
+        """Return whether the harm came while the loss was large, and keeps coming to the same tensors.
+
+        Tensors that take turns are likely the experts of a mixture, whose gradient is rightly tiny while their gate is
+        closed.
+        """
         takes_turns = self.always_harmed is not None and self.always_harmed.isdisjoint(self.lately_harmed)
         return self.has_more_to_learn and not takes_turns
 
@@ -106,7 +114,7 @@ class UnderflowedGrad(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._models = BoundedDict[tuple[Line, Leaf | None], _ModelUnderflow](_MOST_MODELS)
-        """The key is a `backward()` line and a `model_id`."""
+        """The key is a `backward()` line, and a leaf that identifies the model."""
         self._models_of = WeakTable[Draft, set[_ModelUnderflow]]()
         self._worst_share = WeakTable[Draft, float]()
 
@@ -119,19 +127,23 @@ class UnderflowedGrad(Rule):
     @on(Underflow)
     def measured(self, event: Underflow) -> None:
         """Count one measurement of the latest pass for its model, and report it if much of the gradient was lost."""
-        step, place, latest = self.ledger.step, event.backward.file_line, self.ledger.latest
+        step = self.ledger.step
+        line = event.backward.file_line
+        latest = self.ledger.latest
         loss = math.inf if latest is None or latest.loss is None else abs(latest.loss)
-        if (model := self._models.get(key := (place, self.ledger.latest_model_id()))) is None:
+        key = line, self.ledger.latest_model_id()
+        if (model := self._models.get(key)) is None:
             model = self._models[key] = _ModelUnderflow(loss)
-        if event.share < _HARMFUL or not event.leaves:
+        if event.share < _HARMFUL_SHARE or not event.leaves:
             if model.passes.times_seen:
                 model.passes.mark_ok(step, self.ledger.backwards)
             return
-        is_solved = loss < _SOLVED * model.first_loss < math.inf
+        is_solved = loss < _SOLVED_SHARE * model.first_loss < math.inf
         model.has_more_to_learn |= not is_solved
         model.note_harm(event.leaves, step, self.ledger.backwards)
-        draft = self.count_fault(place, event.leaves, lambda: _draft(event, step))
-        if len(models := self._models_of.setdefault(draft, set())) < _MOST_MODELS:
+        draft = self.count_fault(line, event.leaves, lambda: _draft(event, step))
+        models = self._models_of.setdefault(draft, set())
+        if len(models) < _MOST_MODELS:
             models.add(model)
         if event.share > self._worst_share.get(draft, 0.0):
             self._worst_share[draft] = event.share
@@ -148,4 +160,12 @@ def _draft(event: Underflow, step: int) -> Draft:
     ]
     message = f"much of the gradient of {TENSOR_NAMES} underflows to zero in float16"
     advice = "scale the loss, as `torch.amp.GradScaler` does, or use bfloat16"
-    return Draft(event.backward, message, advice, step, lines, min_count_to_report_at_end=2, min_count_to_report_live=2)
+    return Draft(
+        event.backward,
+        message,
+        advice,
+        step,
+        lines,
+        min_count_to_report_at_end=_MIN_COUNT,
+        min_count_to_report_live=_MIN_COUNT,
+    )

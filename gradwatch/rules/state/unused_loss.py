@@ -1,10 +1,12 @@
 """This module holds the rule `unused-loss`: a loss is computed on every step, and never reaches a backward pass.
 
-When a forward pass makes autograd nodes that `backward()` does not reach, the observer traces a few passes.
-`find_scalars.py` lists the scalars that they made, and `scalar_fates.py` tells forgotten losses from metrics. This
-module picks the scalars to judge, excuses some, and words the rest. `rules/engine/runner.py` calls the methods marked
-with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort*
-is a set of leaf tensors with one history; see `ledger/__init__.py`.
+When a forward pass makes autograd nodes that `backward()` does not reach, the observer records the operations of the
+next few steps as a *trace*. `find_scalars.py` lists the one-element tensors with a graph in it, and `scalar_fates.py`
+distinguishes forgotten losses from metrics. This module picks the scalars to judge, excuses some, and words the rest.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` whenever it collects the findings. A *draft* is a
+finding in the making, a *leaf* stands for a parameter, and a *cohort* is the ledger's record of leaves that share one
+history.
 """
 
 from __future__ import annotations
@@ -39,6 +41,8 @@ _FATES = {
 """For each fate of a scalar, this has the end of the message and the advice."""
 _PASSES_TO_WAIT = 2
 """A scalar is judged once this many backward passes have had the chance to use it."""
+_LEAST_STEPS = 2
+"""An instruction is judged if it has made a scalar in this many of the traced steps."""
 
 
 class UnusedLoss(Rule):
@@ -106,57 +110,62 @@ class UnusedLoss(Rule):
             self._drafts[suspicion.backward] = list(self._judge(scalars, suspicion.backward, passes[-1].number))
 
     def _judge(self, scalars: Scalars, backward: Site, latest_pass: int) -> Iterator[Draft]:
-        """Judge each of the program's instructions that has reduced trained tensors to a scalar in two or
-        more steps.
+        """Yield a draft for each bytecode instruction of the program that keeps making an unused loss.
+
+        Only scalars that were reduced from larger, trained tensors are judged, each with all that was computed from it.
         """
         has_all_sites = all(source.site in self._sites for source in self.ledger.sites())
         reductions = (scalar for scalar in scalars.all if not scalar.parents)
         for alike in grouped(reductions, lambda scalar: scalar.instruction).values():
-            old = [scalar for scalar in alike if scalar.made_in <= latest_pass - _PASSES_TO_WAIT and scalar.leaves]
-            passes = sorted({scalar.made_in for scalar in old})
-            if len(passes) < 2 or old[0].site.library:
+            settled = [
+                scalar for scalar in alike if scalar.made_after <= latest_pass - _PASSES_TO_WAIT and scalar.leaves
+            ]
+            passes = sorted({scalar.made_after for scalar in settled})
+            if len(passes) < _LEAST_STEPS or settled[0].site.library:
                 continue
             # The second step is judged, since the trace may have begun in the middle of the first.
-            typical = [scalar for scalar in old if scalar.made_in == passes[1]]
+            typical = [scalar for scalar in settled if scalar.made_after == passes[1]]
             if is_used(alike):
-                found = fate_of_partly_used(typical, scalars)
+                unused = fate_of_partly_used(typical, scalars)
             else:
-                found = fate_of_unused(typical, scalars, has_all_sites)
-            leaves = dict.fromkeys(leaf for scalar in old for leaf in scalar.leaves)
+                unused = fate_of_unused(typical, scalars, has_all_sites)
+            leaves = dict.fromkeys(leaf for scalar in settled for leaf in scalar.leaves)
             is_excused = is_penalty(typical[0], scalars) and self._is_applied_otherwise(typical[0], leaves)
-            if found and not is_excused and self._is_in_training(leaves):
-                yield self._draft(found, old[0].site, leaves, backward, len(passes))
+            if unused and not is_excused and self._is_in_training(leaves):
+                yield self._draft(unused, settled[0].site, leaves, backward, len(passes))
 
     def _is_in_training(self, leaves: Iterable[Leaf]) -> bool:
-        """Tell whether these leaves are still being trained. A network from an earlier stage may go on giving its own
-        loss.
+        """Return whether these leaves are still being trained, or have yet to be.
+
+        A network from an earlier stage may go on returning its own loss, which rightly trains nothing.
         """
-        latest, cohorts = self.ledger.latest, self.ledger.cohorts_of(leaves)
-        owners = [owner for cohort in cohorts for owner in cohort.optimizers]
+        latest = self.ledger.latest
+        optimizers = [optimizer for cohort in self.ledger.cohorts_of(leaves) for optimizer in cohort.optimizers]
+        # `serial` counts the passes of the latest `backward()` line, so this estimates when that line began to run.
         since = latest.number - latest.serial if latest else 0
-        return not owners or any(owner.last_pass > since or not owner.steps for owner in owners)
+        return not optimizers or any(optimizer.last_pass > since or not optimizer.steps for optimizer in optimizers)
 
     def _is_applied_otherwise(self, penalty: Scalar, leaves: Iterable[Leaf]) -> bool:
-        """Tell whether the penalty is applied by the optimizer's weight decay, or by hand, as a proximal step is."""
+        """Return whether the penalty is applied by the optimizer's weight decay, or by hand, as a proximal step is."""
         cohorts = self.ledger.cohorts_of(leaves)
-        is_decayed = any(owner.optimizer.has_decay for cohort in cohorts for owner in cohort.optimizers)
+        is_decayed = any(optimizer.optimizer.has_decay for cohort in cohorts for optimizer in cohort.optimizers)
         is_logged = any(scalar.is_read or scalar.may_be_read for scalar in with_results([penalty]))
-        return (is_decayed and is_logged and penalty.is_of_squares) or any(
-            cohort.is_stepped and (cohort.counts.moves or cohort.counts.writes) for cohort in cohorts
-        )
+        is_logged_weight_decay = is_decayed and is_logged and penalty.is_of_squares
+        # The program changes the weights or `.grad` itself, besides the optimizer's step.
+        is_by_hand = any(cohort.is_stepped and (cohort.counts.moves or cohort.counts.writes) for cohort in cohorts)
+        return is_logged_weight_decay or is_by_hand
 
-    def _draft(self, found: Unused, site: Site, leaves: dict[Leaf, None], backward: Site, passes: int) -> Draft:
-        """Describe a loss that was made at `site` in so many traced passes. It blames the line that is to
-        be changed.
-        """
-        fate, advice = _FATES[found.fate]
+    def _draft(self, unused: Unused, site: Site, leaves: dict[Leaf, None], backward: Site, passes: int) -> Draft:
+        """Describe a loss that was made at `site` in `passes` traced steps, and blame the line to change."""
+        fate, advice = _FATES[unused.fate]
+        blamed = backward if unused.fate == "added aside" else (unused.added_at or site)
         lines = [
             TraceLine("forward", "it is computed here, with a graph", site),
-            TraceLine("added", "it is added to the loss", found.added_at),
+            TraceLine("added", "it is added to the loss", unused.added_at),
             TraceLine("backward", "backward does not reach it", backward, self.ledger.step),
         ]
         return Draft(
-            backward if found.fate == "added aside" else found.added_at or site,
+            blamed,
             f"a loss that is computed from {TENSOR_NAMES} {fate}",
             advice,
             self.ledger.step,
@@ -164,8 +173,8 @@ class UnusedLoss(Rule):
             leaves,
             count=passes,
             evidence=f"it was made in each of {counted(passes, 'traced step')}, and trained nothing",
-            severity="note" if found.fate == "unsure" else None,
-            fix=fixes.BackwardAfterSum(backward, found.added_at) if found.added_at else None,
+            severity="note" if unused.fate == "unsure" else None,
+            fix=fixes.BackwardAfterSum(backward, unused.added_at) if unused.added_at else None,
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:

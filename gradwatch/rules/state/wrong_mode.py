@@ -6,8 +6,11 @@
 - A validation runs in train mode, and rewrites BatchNorm's running statistics. The observer traces such passes, and
   `find_idle_passes.py` tells what they are for.
 
-`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+The engine calls the `@on` methods as the program runs. A *draft* is a finding in the making, and a `severity` of `None`
+makes it a warning. A *leaf* stands for a parameter, and a *cohort* is the ledger's record of leaves with one history.
+
+An `EvalMode` has the `site` of the call that changed the mode, and the `latest_site` that has called `eval()` since.
+Its `next_forwards` describe the first forward pass after each of the two.
 """
 
 from __future__ import annotations
@@ -22,6 +25,10 @@ from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import EvalCalled, ForwardTrace, Purpose
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.state.find_idle_passes import ScoredBatches, feeds_training, find_scored_batches
+
+_MIN_COUNT = 2
+"""Training in eval mode is reported once this many updates have run in it."""
+_MOST_LAYERS_SHOWN = 3
 
 
 class WrongMode(Rule):
@@ -68,10 +75,11 @@ class WrongMode(Rule):
         self._modes: dict[Leaf, EvalMode] = {}
         """This holds, for each leaf, the `eval()` call that it is under, if that was not meant for training."""
         self._new_stages: set[Draft] = set()
-        """These are the drafts whose `backward()` has never run in another mode, though an earlier one has."""
-        self._feeding: set[Site] = set()
+        """These drafts stay notes. Their `backward()` line first ran in eval mode, after another line had trained, so
+        it may begin a new stage that is meant to run in that mode."""
+        self._feeding_sites: set[Site] = set()
         """This holds the calls of `eval()` after which the model's results go into training, as a rollout's do."""
-        self._rewrite: Draft | None = None
+        self._statistics_draft: Draft | None = None
         """This is the finding about BatchNorm's statistics, until they are seen to be reset."""
         self._has_judged_statistics = False
         self._forgotten = 0
@@ -79,16 +87,19 @@ class WrongMode(Rule):
 
     @on(EvalModesChecked)
     def checked(self, event: EvalModesChecked) -> None:
-        unmeant = (mode for mode in event.modes if _is_unmeant(mode) and mode.latest_site not in self._feeding)
-        self._modes = {leaf: mode for mode in unmeant for leaf in mode.leaves}
+        """Note which leaves are in an eval mode that was not set for training."""
+        left_behind = (
+            mode for mode in event.modes if _is_left_behind(mode) and mode.latest_site not in self._feeding_sites
+        )
+        self._modes = {leaf: mode for mode in left_behind for leaf in mode.leaves}
 
     @on(ForwardTrace)
     def analyse(self, trace: ForwardTrace) -> None:
         """Excuse an `eval()` whose results are trained on, or judge the first trace of a validation in train mode."""
         if trace.purpose is Purpose.EVAL_MODE and feeds_training(trace):
-            self._feeding.update(record.site for record in trace.own_records() if isinstance(record, EvalCalled))
+            self._feeding_sites.update(record.site for record in trace.own_records() if isinstance(record, EvalCalled))
             for leaf, mode in list(self._modes.items()):
-                if mode.latest_site in self._feeding:
+                if mode.latest_site in self._feeding_sites:
                     self.drafts.pop(mode.site.file_line, None)
                     del self._modes[leaf]
         elif trace.purpose is Purpose.STATISTICS and not self._has_judged_statistics:
@@ -103,20 +114,27 @@ class WrongMode(Rule):
         if not self._modes:
             return
         for cohort in fact.cohorts:
-            if cohort.is_evaluating and cohort.grad.pending and (mode := self._modes.get(next(iter(cohort.leaves)))):
+            if not (cohort.is_evaluating and cohort.grad.pending):
+                continue
+            if mode := self._modes.get(next(iter(cohort.leaves))):
                 self._count(mode, cohort, fact)
 
     def _count(self, mode: EvalMode, cohort: Cohort, fact: Applied) -> None:
-        """Count the update as a note. It warns once a loop that trained in train mode has validated a second time."""
-        draft = self.count_fault(mode.site.file_line, (), lambda: _left_behind(mode, fact))
+        """Count the update. The finding starts as a note, and becomes a warning once a loop that had trained in train
+        mode has validated a second time."""
+        draft = self.count_fault(mode.site.file_line, (), lambda: _draft_for_eval_mode(mode, fact))
         draft.related.update(cohort.leaves)
-        draft.evidence = f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:3])} in eval mode"
+        draft.evidence = (
+            f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:_MOST_LAYERS_SHOWN])} in eval mode"
+        )
         backward = cohort.grad.pending[0]
-        if draft.count == 1 and backward.serial == 1 and backward.number > 1:
+        is_first_pass_of_later_line = backward.serial == 1 and backward.number > 1
+        if draft.count == 1 and is_first_pass_of_later_line:
             self._new_stages.add(draft)
         is_certain = _is_idle(mode.next_forwards[0]) and mode.has_trained and mode.rounds > 1
         if is_certain and draft.severity is not None and draft not in self._new_stages:
-            draft.severity, self.outbox.should_publish = None, True
+            draft.severity = None
+            self.outbox.should_publish = True
 
     def _judge_statistics(self, scored: ScoredBatches) -> None:
         """Report scored batches that have changed the statistics, unless they feed training or the statistics are
@@ -136,39 +154,45 @@ class WrongMode(Rule):
         batches = "1 such batch" if extra.batches == 1 else f"{extra.batches:,} such batches"
         draft.evidence = f"the statistics take in {batches} after every {extra.passes:,} trained on"
         draft.severity = "note" if scored.is_trained_on else None
-        self._rewrite = self.count_fault(scored.forward.file_line, (), lambda: draft)
+        self._statistics_draft = self.count_fault(scored.forward.file_line, (), lambda: draft)
 
     @on(BatchesCounted)
     def batches_counted(self, event: BatchesCounted) -> None:
         """Lower the finding about the statistics to a note if the program resets them afterwards."""
-        if self._rewrite and event.forgotten > self._forgotten:
-            self._rewrite.severity = "note"
-            self._rewrite.evidence, self._rewrite = f"{self._rewrite.evidence}, but were reset later", None
+        if self._statistics_draft and event.forgotten > self._forgotten:
+            self._statistics_draft.severity = "note"
+            self._statistics_draft.evidence = f"{self._statistics_draft.evidence}, but were reset later"
+            self._statistics_draft = None
         self._forgotten = event.forgotten
 
 
 def _is_idle(forward: NextForward | None) -> bool:
-    """Tell whether a forward pass was seen, and went to no backward pass, as a validation's does."""
+    """Return whether a forward pass was seen, and went to no backward pass, as a validation's does."""
     if forward is None or forward.is_in_train_mode:
         return False
     # A pass through the model makes about one node for each layer, and a layer has about two leaves.
     return not forward.is_grad_enabled or forward.nodes_before_training >= max(2, forward.leaf_count // 2)
 
 
-def _is_unmeant(mode: EvalMode) -> bool:
-    """Tell whether an `eval()` affects some layer, and was called for something other than the training
-    that follows.
+def _is_left_behind(mode: EvalMode) -> bool:
+    """Return whether an `eval()` affects some layer, and was called for something other than the training that follows.
+
+    That takes idle forward passes after each call. A library's call, as in `from_pretrained`, needs none: it counts
+    unless the program has since called `eval()` itself with no idle pass after that.
     """
-    first, latest = map(_is_idle, mode.next_forwards)
-    if mode.site.library and not first:
-        return bool(mode.layers) and bool(latest or mode.latest_site == mode.site)
+    if not mode.layers:  # no layer, such as Dropout, behaves differently in eval mode
+        return False
+    is_first_idle, is_latest_idle = map(_is_idle, mode.next_forwards)
+    if mode.site.library and not is_first_idle:
+        return is_latest_idle or mode.latest_site == mode.site
     is_set_for_training = mode.is_repeated or not all(map(_is_idle, mode.forwards_since))
-    return bool(mode.layers and first and latest and not is_set_for_training)
+    return is_first_idle and is_latest_idle and not is_set_for_training
 
 
-def _left_behind(mode: EvalMode, fact: Applied) -> Draft:
+def _draft_for_eval_mode(mode: EvalMode, fact: Applied) -> Draft:
     """Describe training in an eval mode that was left on. It starts as a note."""
-    update, purpose = fact.update, "for a pass with no backward" if _is_idle(mode.next_forwards[0]) else "by a library"
+    update = fact.update
+    purpose = "for a pass with no backward" if _is_idle(mode.next_forwards[0]) else "by a library"
     lines = [
         TraceLine("mode", f"eval mode is set here, {purpose}", mode.site),
         TraceLine("backward", "training goes on in that mode", update.backward, update.step),
@@ -185,6 +209,6 @@ def _left_behind(mode: EvalMode, fact: Applied) -> Draft:
         lines,
         severity="note",
         fix=fix,
-        min_count_to_report_at_end=2,
-        min_count_to_report_live=2,
+        min_count_to_report_at_end=_MIN_COUNT,
+        min_count_to_report_live=_MIN_COUNT,
     )

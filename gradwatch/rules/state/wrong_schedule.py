@@ -1,8 +1,10 @@
-"""The rule `wrong-schedule` finds a learning-rate scheduler that is out of step with the updates.
+"""This module holds the rule `wrong-schedule`, which finds a learning-rate scheduler that is out of step with the
+optimizer's updates.
 
-`schedule_history.py` adds the observer's events up into a history for each scheduler. Now and then the observer asks
-for a review, at which the tests in `find_schedule_faults.py` and two of the rule's own are tried in turn.
-A *draft* is a finding in the making; see `rules/engine/rule.py`.
+`schedule_history.py` adds the observer's events up into a history for each scheduler. In it, `steps` are the calls of
+`scheduler.step()`, and `updates` those of `optimizer.step()`. Now and then the observer sends `SchedulerReviewed`, at
+which the tests in `find_schedule_faults.py` and two of the rule's own are tried in turn. The first fault becomes a
+*draft*, a finding in the making. The engine calls `verdicts` whenever it collects the findings.
 """
 
 from __future__ import annotations
@@ -31,12 +33,12 @@ class WrongSchedule(Rule):
     group = "State"
     severity = "warning"
     summary = """
-        A learning-rate scheduler is out of step with the updates, or its rate never reaches them.
+        A learning-rate scheduler is out of step with the updates, or its learning rate never reaches them.
     """
     why = """
         A scheduler counts the calls of its `step()`, and knows nothing of epochs or updates. Sized in epochs and
-        stepped on every batch, it is spent at once. It writes the rate into the one optimizer that it was given, where
-        any later assignment overwrites it.
+        stepped on every batch, it is spent at once. It writes the learning rate into the one optimizer that it was
+        given, where any later assignment overwrites it.
     """
     # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
     right_example_diff = """
@@ -58,7 +60,7 @@ class WrongSchedule(Rule):
         small, it is a note. A cosine that is meant to cycle past its length gets the warning too.
     """
     evidence = """
-        The scheduler's steps against the updates, and the rates that those used.
+        The scheduler's steps against the updates, and the learning rates that those used.
     """
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
@@ -94,6 +96,8 @@ class WrongSchedule(Rule):
             self._drafts[scheduler] = self._draft(history, fault), fault
 
     def _find_fault(self, history: ScheduleHistory, event: ev.SchedulerReviewed) -> Fault | None:
+        """Return the first fault that a test finds. Those of too few steps need a scheduler that was seen from its
+        making to the end of training."""
         fault = tests.does_not_reach_the_updates(history, event.files)
         fault = fault or tests.does_not_advance(history) or tests.is_over_early(history)
         has_seen_all = event.is_over and history.scheduler.made_at
@@ -107,17 +111,19 @@ class WrongSchedule(Rule):
         is_after_training = steps.count == 1 and steps.last_after == updates.count and not scheduler.steps_in_loop
         if (steps.count and not is_after_training) or updates.changed_at or steps.early:
             return None
-        written = uses.step_calls(files)
-        ran = [optimizer.last_step for cohort in self.ledger.cohorts() for optimizer in cohort.optimizers]
-        ran += (other.stepped_at for other in self._judged)
+        # Compare the lines of the source that call some `step()` with those that have run.
+        step_lines = uses.step_calls(files)
+        step_sites = [optimizer.last_step for cohort in self.ledger.cohorts() for optimizer in cohort.optimizers]
+        step_sites += (other.stepped_at for other in self._judged)
         # A `step()` in the source that never ran may be due in a longer run. Where the files step nothing at all, a
         # framework does the stepping.
-        may_step = not written or bool(written.difference(*((site.file_line, *site.callers) for site in ran)))
+        lines_run = {line for site in step_sites for line in (site.file_line, *site.callers)}
+        may_step = not step_lines or not lines_run.issuperset(step_lines)
         when = "steps only once, after the last update" if steps.count else "never steps"
         return Fault(
-            f"the `{scheduler.kind}` {when}, so the rate never changes",
+            f"the `{scheduler.kind}` {when}, so the learning rate never changes",
             "call the scheduler's `step()` after each update or epoch, whichever it is sized in",
-            f"all {counted(updates.count, 'update')} used a rate of {updates.lr:.3g}",
+            f"all {counted(updates.count, 'update')} used a learning rate of {updates.lr:.3g}",
             None if steps.count else scheduler.made_at,
             needs_end=True,
             is_doubtful=not steps.count and may_step and updates.lr > 0.5 * history.base_lr,
@@ -127,8 +133,9 @@ class WrongSchedule(Rule):
         """Test whether the line that makes a scheduler was copied for a second optimizer, and still names the first."""
         scheduler, steps = history.scheduler, history.steps
         has_original = any(
-            (other.optimizer, other.kind, its.steps.count) == (scheduler.optimizer, scheduler.kind, steps.count)
-            for other, its in self._judged.items()
+            (other.optimizer, other.kind, other_history.steps.count)
+            == (scheduler.optimizer, scheduler.kind, steps.count)
+            for other, other_history in self._judged.items()
             if other.number < scheduler.number
         )
         if not (steps.changes and has_original):
@@ -139,7 +146,7 @@ class WrongSchedule(Rule):
                 return Fault(
                     f"a second `{scheduler.kind}` is given the same optimizer, while {record.label} has no schedule",
                     f"give it {record.label}",
-                    f"both took {counted(steps.count, 'step')}, which left a rate of {history.updates.lr:.3g}",
+                    f"both took {counted(steps.count, 'step')}, which left a learning rate of {history.updates.lr:.3g}",
                     scheduler.made_at,
                     needs_end=True,
                 )
@@ -147,7 +154,8 @@ class WrongSchedule(Rule):
 
     def _draft(self, history: ScheduleHistory, fault: Fault) -> Draft:
         """Describe a fault. One that depends on how the run ends is held back until then."""
-        scheduler, other = history.scheduler, history.replacement.optimizer if history.replacement else None
+        scheduler = history.scheduler
+        other = history.replacement.optimizer if history.replacement else None
         lines = [
             TraceLine("created", "the scheduler is made here", scheduler.made_at),
             TraceLine(
@@ -156,7 +164,7 @@ class WrongSchedule(Rule):
             TraceLine("schedule", "the scheduler steps here", scheduler.stepped_at),
         ]
         if fault.is_overwritten:
-            lines.append(TraceLine("overwritten", "the rate is set again", fault.site, None, True))
+            lines.append(TraceLine("overwritten", "the learning rate is set again", fault.site, is_inferred=True))
         related = {
             leaf
             for cohort in self.ledger.cohorts()
@@ -167,8 +175,8 @@ class WrongSchedule(Rule):
             fault.site or scheduler.stepped_at,
             fault.message,
             fault.advice,
-            1,
-            lines,
+            first_step=1,
+            lines=lines,
             related=related,
             count=max(history.updates.count, 1),
             evidence=fault.evidence,
@@ -178,7 +186,7 @@ class WrongSchedule(Rule):
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Give the drafts that hold for the way in which the run has ended, one for each line."""
+        """Return the drafts that hold for the way in which the run has ended, one for each line."""
         # A search that gives up on some trials makes all their schedulers on one line, with those of the whole trials.
         sound_lines = {
             scheduler.made_at.file_line
@@ -189,6 +197,9 @@ class WrongSchedule(Rule):
         for scheduler, (draft, fault) in self._drafts.items():
             is_abandoned_trial = scheduler.made_at and scheduler.made_at.file_line in sound_lines
             is_whole_run = not (is_cut_short or self._is_resumed or is_abandoned_trial)
-            if (is_whole_run or not fault.needs_end) and (is_cut_short or not fault.needs_stop):
-                drafts.append(draft)
+            if fault.needs_end and not is_whole_run:
+                continue
+            if fault.needs_stop and not is_cut_short:
+                continue
+            drafts.append(draft)
         yield from {draft.site.file_line: draft for draft in drafts}.values()
