@@ -1,9 +1,12 @@
 """This module holds the rule `broadcast-loss`: shapes (B, 1) and (B,) broadcast to (B, B) on the way to the loss.
 
-It reads the autograd graph of sampled passes as `Op`s (`model/graph.py`). From the loss it goes down to a mean or sum
-over a square tensor, and on through element-wise operations to the *broadcast* that made the square. `_grade` then
-tells a mistake from pairwise code that is meant. `rules/engine/runner.py` calls the methods marked with `@on`. A
-*draft* is a finding in the making; see `rules/engine/rule.py`.
+The observer sends a copy of the autograd graph of a few sampled backward passes. From the loss the rule goes down to a
+mean or sum over a square tensor, and on through element-wise operations to the *broadcast* that made the square.
+`_grade` then distinguishes a mistake from pairwise code that is meant. A *draft* is a finding in the making.
+
+An `Op` is one node of the graph, and its `order` is higher if it ran later. Its `inputs` have `None` for a tensor
+without a gradient, whose shape is the attribute `constant`, and its `operands` leave those out. `below` yields what an
+`Op` was computed from, and `source_of` skips back over reshapes and copies.
 """
 
 from __future__ import annotations
@@ -46,7 +49,7 @@ class _Broadcast(NamedTuple):
 
     @property
     def shape(self) -> Size:
-        """Give the shape of the input that is repeated."""
+        """Return the shape of the input that is repeated."""
         return self.op.input_shapes[self.position]
 
     @property
@@ -100,29 +103,34 @@ class BroadcastLoss(Rule):
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
         """Judge one pass's graph. Of several broadcasts, report a warning before a note, and then the earliest."""
-        if not event.is_whole:
+        if not event.is_whole:  # only the part near the loss was read
             return
         graph = event.graph
         if self.drafts:
             located = (op for op in graph.named(*_BINARY) if op.site.line)
             self._not_square.update(op.site.file_line for op in located if _broadcasts_to_non_square(op))
-        broadcasts = [found for top, above in _reduced_squares(graph) for found in _broadcasts_below(top, above)]
-        columns = {source_of(found.operand) for found in broadcasts if found.is_column}
-        rows = {source_of(found.operand) for found in broadcasts if not found.is_column}
-        # Where one tensor gives both the column and the row, as in pairwise distances, the square is meant.
-        graded = [(found, _grade(graph, found)) for found in broadcasts] if columns.isdisjoint(rows) else []
-        warnings, notes = ([found for found, grade in graded if grade == wanted] for wanted in ("warning", "note"))
+        broadcasts = [
+            broadcast for square, above in _reduced_squares(graph) for broadcast in _broadcasts_below(square, above)
+        ]
+        columns = {source_of(broadcast.operand) for broadcast in broadcasts if broadcast.is_column}
+        rows = {source_of(broadcast.operand) for broadcast in broadcasts if not broadcast.is_column}
+        if not columns.isdisjoint(rows):
+            broadcasts = []  # one tensor gives both the column and the row, as in pairwise distances, so it is meant
+        graded = [(broadcast, _grade(graph, broadcast)) for broadcast in broadcasts]
+        warnings = [broadcast for broadcast, grade in graded if grade == "warning"]
+        notes = [broadcast for broadcast, grade in graded if grade == "note"]
         if not (warnings or notes):
             self._findings.mark_ok(graph)
             return
-        broadcast = min(warnings or notes, key=lambda found: found.op.order)
+        broadcast = min(warnings or notes, key=lambda candidate: candidate.op.order)
         count = broadcast.op.shape[0]
         message = f"a prediction of shape {broadcast.shape} is broadcast to {broadcast.op.shape}"
         lines = [TraceLine("broadcast", "every sample is set against every other", broadcast.op.site)]
         advice = "give both sides the same shape, with `squeeze(1)` on the column or `unsqueeze(1)` on the row"
         draft = self._findings.draft(graph, broadcast.op, message, advice, lines)
         draft.evidence = f"the loss takes {count * count:,} pairs of {count:,} samples"
-        draft.severity, draft.fix = None if warnings else "note", _fix(graph, broadcast)
+        draft.severity = None if warnings else "note"
+        draft.fix = _fix(graph, broadcast)
         self._findings.add(graph, draft)
 
 
@@ -131,19 +139,19 @@ def _is_square(shape: Size) -> bool:
 
 
 def _broadcasts_to_non_square(op: Op) -> bool:
-    """Tell whether the operation repeats a row or a column to make a matrix that is not square."""
+    """Return whether the operation repeats a row or a column to make a matrix that is not square."""
     is_matrix = len(op.shape) > 1 and min(op.shape[:2]) > 1 and not _is_square(op.shape)
     return is_matrix and any(_is_repeated(shape, op.shape) for shape in op.input_shapes)
 
 
 def _is_repeated(shape: Size, result: Size) -> bool:
-    """Tell whether broadcasting `shape` to `result` repeats it along one of the first two axes, and no other."""
+    """Return whether broadcasting `shape` to `result` repeats it along one of the first two axes, and no other."""
     padded = (1,) * (len(result) - len(shape)) + shape
     return padded[2:] == result[2:] and padded[:2] in ((result[0], 1), (1, result[1]))
 
 
 def _reduced_squares(graph: PassGraph) -> Iterator[tuple[Op, frozenset[str]]]:
-    """Give each square tensor whose mean or sum is a term of the loss, with the name of the reducing operation."""
+    """Yield each square tensor whose mean or sum is a term of the loss, with the name of the reducing operation."""
 
     def is_above(op: Op) -> bool:
         is_linear = op.name in ("Mean", "Sum", "Neg", "Add", "Sub", "Mul", "Div", "Stack") and not _is_square(op.shape)
@@ -156,12 +164,14 @@ def _reduced_squares(graph: PassGraph) -> Iterator[tuple[Op, frozenset[str]]]:
                     yield operand, frozenset({op.name})
 
 
-def _broadcasts_below(top: Op, above: frozenset[str]) -> list[_Broadcast]:
-    """Give the broadcasts that make this square, or none if it also has real pairwise values, such as a product or a
+def _broadcasts_below(square: Op, above: frozenset[str]) -> list[_Broadcast]:
+    """Return the broadcasts that make this square, or none if it also has real pairwise values, such as a product or a
     mask.
     """
-    found, waiting, seen = [], [(top, above)], {top}
-    for op, path in waiting:
+    broadcasts = []
+    waiting = [(square, above)]
+    seen = {square}
+    for op, path in waiting:  # the list grows as it is walked
         if op.name not in _ELEMENTWISE:
             return []
         # A constant factor that could not be read may be a mask.
@@ -176,21 +186,22 @@ def _broadcasts_below(top: Op, above: frozenset[str]) -> list[_Broadcast]:
             elif operand and _is_repeated(shape, op.shape):
                 if _is_parameter(operand):
                     return []
-                found.append(_Broadcast(op, index, path))
-    return found
+                broadcasts.append(_Broadcast(op, index, path))
+    return broadcasts
 
 
 def _is_parameter(op: Op) -> bool:
-    """Tell whether a tensor is a weight, such as a bias, after at most a few operations that take no data."""
+    """Return whether a tensor is a weight, such as a bias, after at most a few operations that take no data."""
     ops = list(itertools.islice(below([op]), _MOST_OPS_OF_A_PARAMETER))
     has_layers = any(other.name in ("Linear", "Mv", "Embedding", "Index", "Convolution", "") for other in ops)
-    has_like_leaf = any(other.leaf and other.size == op.size for other in ops)
-    return len(ops) < _MOST_OPS_OF_A_PARAMETER and not has_layers and has_like_leaf
+    has_leaf_of_same_size = any(other.leaf and other.size == op.size for other in ops)
+    return len(ops) < _MOST_OPS_OF_A_PARAMETER and not has_layers and has_leaf_of_same_size
 
 
 def _loss_function(graph: PassGraph, op: Op) -> Op | None:
-    """Give the PyTorch loss, such as `mse_loss`, that this `Expand` belongs to. They expand their inputs just before
-    use.
+    """Return the PyTorch loss, such as `mse_loss`, that this `Expand` belongs to, or `None` if there is none.
+
+    Such a loss expands its two inputs just before it uses them, so it comes at most two nodes later.
     """
     user = next(iter(graph.users(op)), None) if op.name == "Expand" else None
     if user is None or user.order - op.order > 2:
@@ -199,12 +210,13 @@ def _loss_function(graph: PassGraph, op: Op) -> Op | None:
 
 
 def _is_l1(graph: PassGraph, difference: Op) -> bool:
-    """Tell whether `abs` follows this subtraction at once, as in `l1_loss`, which has no node of its own."""
+    """Return whether `abs` follows this subtraction at once, as in `l1_loss`, which has no node of its own."""
     return any(other.name == "Abs" and other.order == difference.order + 1 for other in graph.users(difference))
 
 
 def _grade(graph: PassGraph, broadcast: _Broadcast) -> Severity | None:
-    """Give `warning` for a broadcast that is a mistake, `note` if it may well be meant, and `None` if it surely is."""
+    """Return `warning` for a broadcast that is a mistake, `note` if it may well be meant, and `None` if it surely
+    is."""
     op = broadcast.op
     if op.name == "Expand":
         if (loss := _loss_function(graph, op)) is None:
@@ -223,7 +235,7 @@ def _grade(graph: PassGraph, broadcast: _Broadcast) -> Severity | None:
 
 
 def _has_explicit_axis(op: Op) -> bool:
-    """Tell whether the program itself gave an operand the axis along which it is broadcast."""
+    """Return whether the program itself gave an operand the axis along which it is broadcast."""
     makers = {source_of(operand, COPIES).name for operand in op.operands}
     if "Unsqueeze" in makers or not TRANSPOSES.isdisjoint(makers):
         return True
@@ -233,7 +245,7 @@ def _has_explicit_axis(op: Op) -> bool:
 
 
 def _fix(graph: PassGraph, broadcast: _Broadcast) -> fixes.Fix | None:
-    """Give a patch that squeezes or unsqueezes an argument, where the broadcast is inside one of PyTorch's losses."""
+    """Return a patch that squeezes or unsqueezes an argument, where the broadcast is inside one of PyTorch's losses."""
     loss = _loss_function(graph, broadcast.op)
     if loss is None or len(broadcast.op.shape) != 2 or _is_square(loss.attributes.get("constant", broadcast.op.shape)):
         return None

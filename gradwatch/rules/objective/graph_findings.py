@@ -1,8 +1,9 @@
 """This module does the bookkeeping for rules that judge the autograd graphs of sampled backward passes.
 
 The rules in this package and in `experiments/rules/` see only some passes, and in the first of those an operation's
-line may not be known yet. `GraphFindings` gives such a rule one draft for each faulty line, and dates it from the last
-pass that was fine. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+line may not be known yet: its `site.line` is then 0. `GraphFindings` keeps one *draft*, or finding in the making, for
+each faulty line in the rule's own `drafts`, and notes in it the last step that was ok. A *leaf* stands for a parameter,
+and one leaf serves to identify each model.
 """
 
 from __future__ import annotations
@@ -27,12 +28,15 @@ class GraphFindings:
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
         self._streaks = Streaks[tuple[Line, Leaf | None]]()
-        """This remembers the last step that was fine, for each `backward()` line and model."""
+        """This remembers the last step that was ok, for each `backward()` line and model."""
         self._asked_for = BoundedDict[tuple[Line, Leaf | None], bool](_MOST_MODELS)
         """For these `backward()` lines and models, a trace has been requested to find the line of an operation."""
 
     def draft(self, graph: PassGraph, op: Op, message: str, advice: str, lines: Iterable[TraceLine] = ()) -> Draft:
-        """Make a draft that blames the operation, or the `backward()` line if the operation's own is not known."""
+        """Make a draft that blames the operation, or the `backward()` line if the operation's own is not known.
+
+        In that case, ask once for the next forward pass to be traced, which finds the line.
+        """
         if not op.site.line and (model := self._model(graph)) not in self._asked_for:
             self._asked_for[model] = True
             self._rule.ask_for_lines(graph.leaves)
@@ -42,23 +46,24 @@ class GraphFindings:
         return Draft(graph.site_of(op), message, advice, step, shown, related=set(graph.leaves), last_ok_step=last_ok)
 
     def add(self, graph: PassGraph, draft: Draft, kind: Hashable = None) -> Draft:
-        """Count the draft under its line and `kind`, and give the draft that is kept, which may be an earlier one.
+        """Count the draft under its line and `kind`, and return the draft that is kept, which may be an earlier one.
 
-        A draft that knows its operation's line takes over from one with the same message that knew only the
-        `backward()`.
+        `kind` keeps different findings on one line apart. A draft that has its operation's line takes over from one
+        with the same message that had only the `backward()` line. A draft that has only that line joins any with the
+        same message.
         """
-        rule, key_of_backward = self._rule, (kind, graph.site.file_line)
+        rule = self._rule
+        key_of_backward = kind, graph.site.file_line
         key: Hashable = kind, draft.site.file_line
-        if (
-            key != key_of_backward
-            and (earlier := rule.drafts.get(key_of_backward))
-            and earlier.message == draft.message
-        ):
+        earlier = rule.drafts.get(key_of_backward)
+        if key == key_of_backward:
+            keys = (other_key for other_key, other in rule.drafts.items() if other.message == draft.message)
+            key = next(keys, key)
+        elif earlier and earlier.message == draft.message:
             del rule.drafts[key_of_backward]
-            draft.first_step, draft.count, draft.last_ok_step = earlier.first_step, earlier.count, earlier.last_ok_step
-        elif key == key_of_backward:
-            same = (known for known, other in rule.drafts.items() if other.message == draft.message)
-            key = next(same, key)
+            draft.first_step = earlier.first_step
+            draft.count = earlier.count
+            draft.last_ok_step = earlier.last_ok_step
         kept = rule.count_fault(key, (), lambda: draft)
         if len(kept.related) < _MOST_RELATED:  # the line may be at fault in several models
             kept.related.update(graph.leaves)
@@ -69,7 +74,7 @@ class GraphFindings:
         self._streak(graph).mark_ok(self._step(graph))
 
     def _step(self, graph: PassGraph) -> int:
-        """Give the step of the graph's own model, while the ledger's latest step may still be another's."""
+        """Return the step of the graph's own model, while the ledger's latest step may still be another's."""
         ledger = self._rule.ledger
         return ledger.step_of_running_pass(graph.number, graph.leaves) or ledger.step
 

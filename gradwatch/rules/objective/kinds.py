@@ -1,4 +1,4 @@
-"""This module tells whether a tensor in an autograd graph holds logits, probabilities or log-probabilities.
+"""This module works out whether a tensor in an autograd graph holds logits, probabilities or log-probabilities.
 
 That is its *kind*. A layer or an activation makes a kind, and indexing, joining, sums and constant factors keep it.
 `wrong-activation` asks for the kind of what each loss is given. An `Op` is a node of the graph, from `model/graph.py`.
@@ -45,14 +45,15 @@ class Values(NamedTuple):
     """These are the operations from the sources to here."""
     is_direct: bool = True
     """This tells whether its values have only been reshaped or indexed since."""
-    most: float = 1.0
+    upper_bound: float = 1.0
     """Probabilities lie between 0 and this, which a sum or a factor can change."""
     gate: Op | None = None
-    """This is the softmax that last weighted it, as in a mixture. A sum over all those weights is an average."""
+    """This is the softmax whose weights it was last multiplied by, as in a mixture of experts, or `None`. A sum over
+    all those weights is an average, which does not raise `upper_bound`."""
 
 
 def width(op: Op) -> int:
-    """Give the size of the axis, or axes, that a softmax or `logsumexp` normalises."""
+    """Return the size of the axis, or axes, that a softmax or `logsumexp` normalises."""
     axes, shape = op.attributes["dim"], op.input_shapes[0]
     return math.prod(shape[axis] for axis in (axes if isinstance(axes, tuple) else (axes,))) if shape else 1
 
@@ -64,12 +65,12 @@ class Kinds:
         self._known: dict[Op, Values | None] = {}
 
     def of(self, op: Op | None, depth: int = 0) -> Values | None:
-        """Describe the result of an operation, or give `None` if its kind is unknown."""
+        """Describe the result of an operation, or return `None` if its kind is unknown."""
         if op is None or depth > _DEEPEST:
             return None
         if op not in self._known:
-            found = self._derive(op, depth + 1)
-            self._known[op] = found and found._replace(path=found.path | {op})
+            values = self._derive(op, depth + 1)
+            self._known[op] = values._replace(path=values.path | {op}) if values else None
         return self._known[op]
 
     def _derive(self, op: Op, depth: int) -> Values | None:
@@ -87,8 +88,8 @@ class Kinds:
         if op.name in ("Mul", "Bmm", "Linear") and len(op.operands) == len(op.inputs) == 2:
             return self._product(op, depth)
         if op.name in ("Mul", "Div", "Mean", "Sum", "Relu", "Log", "Exp") and len(op.operands) == 1:
-            given = self.of(op.operands[0], depth)
-            return given and _changed(op, given._replace(is_direct=False))
+            values = self.of(op.operands[0], depth)
+            return _changed(op, values._replace(is_direct=False)) if values else None
         return None
 
     def _sum(self, op: Op, depth: int) -> Values | None:
@@ -101,75 +102,81 @@ class Kinds:
         parts = self.of(first, depth), self.of(second, depth)
         if (joined := _joined(parts)) is None:
             return None
-        most = joined.most if joined.gate else sum(part.most for part in parts if part)
-        return joined._replace(is_direct=False, most=most)
+        upper_bound = joined.upper_bound if joined.gate else sum(part.upper_bound for part in parts if part)
+        return joined._replace(is_direct=False, upper_bound=upper_bound)
 
     def _product(self, op: Op, depth: int) -> Values | None:
-        """Describe a product in which one factor is probabilities `p`, or `1 - p`. It has the kind of the
-        other factor.
+        """Describe a product in which one factor is probabilities `p`, or `1 - p`, which is the operation `Rsub`.
+
+        It has the kind of the other factor. A matrix product also adds up along its inner axis.
         """
         for weights, weighted in (op.operands, op.operands[::-1]):
             complement = source_of(weights)
-            share = self.of(complement.inputs[0] if complement.name == "Rsub" else weights, depth)
-            if not share or share.kind is not Kind.PROBABILITIES or not share.is_direct:
+            weight_values = self.of(complement.inputs[0] if complement.name == "Rsub" else weights, depth)
+            if not weight_values or weight_values.kind is not Kind.PROBABILITIES or not weight_values.is_direct:
                 continue
             if (values := self.of(weighted, depth)) is None:
                 continue
-            is_both = values.kind is Kind.PROBABILITIES
-            gate = _gate(op, weights, share, weighted, values)
-            product = values._replace(
-                sources=values.sources + share.sources if is_both else values.sources, is_direct=False, gate=gate
-            )
+            sources = values.sources
+            if values.kind is Kind.PROBABILITIES:
+                sources += weight_values.sources
+            gate = _gate(op, weights, weight_values, weighted, values)
+            product = values._replace(sources=sources, is_direct=False, gate=gate)
             return product if op.name == "Mul" else _added_up(product, op.input_shapes[0][-1])
         return None
 
 
-def _gate(product: Op, weights: Op, share: Values, weighted: Op, values: Values) -> Op | None:
-    """Give the softmax that weights a product, if any. If both factors come from one, it is the smaller, which is
-    broadcast.
+def _gate(product: Op, weights: Op, weight_values: Values, weighted: Op, values: Values) -> Op | None:
+    """Return the softmax whose weights are broadcast over the other factor of a product, or `None`.
+
+    If both factors are plain probabilities, the smaller is taken for the weights.
     """
     if values.kind is Kind.PROBABILITIES and values.is_direct and weighted.size < weights.size:
-        share = values
-    softmax = share.sources[0]
-    is_whole_product = product.name == "Mul" and weighted.size == weights.size
-    return softmax if len(share.sources) == 1 and softmax.name == "Softmax" and not is_whole_product else None
+        weight_values = values
+    softmax = weight_values.sources[0]
+    is_elementwise = product.name == "Mul" and weighted.size == weights.size
+    return softmax if len(weight_values.sources) == 1 and softmax.name == "Softmax" and not is_elementwise else None
 
 
 def _joined(parts: list[Values | None] | tuple[Values | None, ...]) -> Values | None:
-    """Describe a tensor that is put together from these parts, or give `None` unless all have one known kind."""
-    known = [part for part in parts if part]
-    if len(known) < len(parts) or len({part.kind for part in known}) != 1:
+    """Describe a tensor that is put together from these parts, or return `None` unless all have one known kind."""
+    known_parts = [part for part in parts if part]
+    if len(known_parts) < len(parts) or len({part.kind for part in known_parts}) != 1:
         return None
     return Values(
-        known[0].kind,
-        tuple(dict.fromkeys(source for part in known for source in part.sources)),
-        frozenset().union(*(part.path for part in known)),
-        all(part.is_direct for part in known),
-        max(part.most for part in known),
-        known[0].gate if len({part.gate for part in known}) == 1 else None,
+        kind=known_parts[0].kind,
+        sources=tuple(dict.fromkeys(source for part in known_parts for source in part.sources)),
+        path=frozenset().union(*(part.path for part in known_parts)),
+        is_direct=all(part.is_direct for part in known_parts),
+        upper_bound=max(part.upper_bound for part in known_parts),
+        gate=known_parts[0].gate if len({part.gate for part in known_parts}) == 1 else None,
     )
 
 
 def _added_up(values: Values, count: int) -> Values:
     """Describe a sum of `count` of these values. Its upper bound grows, unless it covers all of a gate's weights."""
     is_average = values.gate is not None and width(values.gate) == count
-    return values._replace(most=values.most if is_average else values.most * count, gate=None)
+    return values._replace(upper_bound=values.upper_bound if is_average else values.upper_bound * count, gate=None)
 
 
-def _changed(op: Op, given: Values) -> Values | None:
+def _changed(op: Op, values: Values) -> Values | None:
     """Follow the values through an operation that has no other operand with a gradient."""
     if op.name == "Sum":
-        return _added_up(given, math.prod(op.input_shapes[0]) // max(op.size, 1))
-    given = given._replace(gate=None)
+        return _added_up(values, math.prod(op.input_shapes[0]) // max(op.size, 1))
+    values = values._replace(gate=None)
     if op.name == "Mean":
-        return given
+        return values
     if op.name == "Log":
-        is_log = given.kind is Kind.PROBABILITIES and given.most <= 1
-        return given._replace(kind=Kind.LOG_PROBABILITIES) if is_log else None
+        is_log = values.kind is Kind.PROBABILITIES and values.upper_bound <= 1
+        return values._replace(kind=Kind.LOG_PROBABILITIES) if is_log else None
     if op.name == "Exp":
-        return given._replace(kind=Kind.PROBABILITIES, most=1.0) if given.kind is Kind.LOG_PROBABILITIES else None
-    if given.kind is Kind.LOGITS:  # a temperature, a mask or a ReLU
-        return given if op.name != "Div" or op.inputs[0] else None
-    if not 0 < (number := op.attributes.get("number", 0)) < math.inf:
+        return (
+            values._replace(kind=Kind.PROBABILITIES, upper_bound=1.0) if values.kind is Kind.LOG_PROBABILITIES else None
+        )
+    if values.kind is Kind.LOGITS:  # a temperature, a mask or a ReLU
+        is_divisor = op.name == "Div" and op.inputs[0] is None
+        return None if is_divisor else values
+    number = op.attributes.get("number", 0)  # the constant factor or divisor
+    if not 0 < number < math.inf:
         return None
-    return given._replace(most=given.most * number if op.name == "Mul" else given.most / number)
+    return values._replace(upper_bound=values.upper_bound * number if op.name == "Mul" else values.upper_bound / number)

@@ -1,8 +1,8 @@
 """This module holds the two tests of the rule `wrong-labels` that are about special tokens.
 
-One finds CTC targets that contain the blank. The other finds a language model whose end token is never a trained label,
-from counts that only the experiments make, as in `gradwatch check`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`.
+One finds CTC targets that contain the blank, in the autograd graph of a sampled backward pass. The other finds a
+language model whose end token is never a trained label, from counts that only the experiments make, as in `gradwatch
+check`. Both make *drafts*, which are findings in the making.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _FEWEST_SEQUENCES = 16
 
 
 def blank_targets(findings: GraphFindings, graph: PassGraph) -> Iterator[Draft]:
-    """Give a draft for each CTC loss in the graph whose targets contain its blank class."""
+    """Yield a draft for each CTC loss in the graph whose targets contain its blank class."""
     for loss in graph.named("CtcLoss"):
         if share := loss.attributes.get("blank_share"):
             blank = loss.attributes["blank"]
@@ -30,7 +30,7 @@ def blank_targets(findings: GraphFindings, graph: PassGraph) -> Iterator[Draft]:
 
 
 def untrained_end_token(count: EndTokenCounted, step: int) -> Draft | None:
-    """Give a draft if enough sequences were seen and none trained the end token.
+    """Return a draft if enough sequences were seen and none trained the end token.
 
     It warns if the token is masked because it is also the pad token. It is held back while the run goes on, since a
     later batch may still train the token.
@@ -39,6 +39,7 @@ def untrained_end_token(count: EndTokenCounted, step: int) -> Draft | None:
         return None
     lines = [TraceLine("backward", "backward trains on these labels", count.site, step)]
     draft = Draft(count.site, "", "", step, lines, count=1, min_count_to_report_live=PROVISIONAL_AFTER)
+    # `after_trained` counts the sequences in which the end token follows trained text, and is ignored as padding.
     if 2 * count.after_trained >= count.sequences:
         draft.message = f"the end token, {count.token}, is never a trained label, so the model does not learn to stop"
         draft.help = "give the tokenizer a pad token of its own, or mask the labels by `attention_mask`"
@@ -47,7 +48,8 @@ def untrained_end_token(count: EndTokenCounted, step: int) -> Draft | None:
         )
     elif count.in_inputs:
         draft.message = f"the end token, {count.token}, is in the inputs, and is never a trained label"
-        draft.help, draft.severity = "nothing, if the model need not stop at it; otherwise keep its label", "note"
+        draft.help = "nothing, if the model need not stop at it; otherwise keep its label"
+        draft.severity = "note"
     else:
         draft.message = f"the end token, {count.token}, is in none of {count.sequences:,} sequences"
         draft.help = "nothing, if the model need not learn to stop; otherwise append it to each text"

@@ -1,9 +1,10 @@
 """This module holds the rule `trained-target`: a regression's target was not detached from the network that predicts
 it.
 
-It reads the autograd graph of sampled passes as `Op`s (`model/graph.py`), and looks for a loss whose two sides both
-lead to the same weights. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the
-making; see `rules/engine/rule.py`.
+The observer sends a copy of the autograd graph of a few sampled backward passes, and the rule looks for a loss whose
+two sides both lead to the same weights. An `Op` is one node of the graph. Its `inputs` have `None` for a tensor without
+a gradient, and its `operands` leave those out. A *leaf* stands for a parameter, and a *draft* is a finding in the
+making.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ class TrainedTarget(Rule):
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
         """Look at the first few regressions in one pass's graph. A side that is itself a weight makes it a penalty."""
-        if not event.is_whole:
+        if not event.is_whole:  # only the part near the loss was read
             return
         graph = event.graph
         for loss, prediction, target in islice(_comparisons(graph), _MOST_TERMS):
@@ -78,21 +79,27 @@ class TrainedTarget(Rule):
 
 
 def _comparisons(graph: PassGraph) -> Iterator[tuple[Op, Op, Op]]:
-    """Give each regression that has a gradient on both sides, with its prediction and its target.
+    """Yield each regression that has a gradient on both sides, with its prediction and its target.
 
     In PyTorch's losses the target comes second, unless the first argument has a reward. A squared or absolute
     difference that is written by hand counts only if one side has a reward.
     """
     for op in below(graph.roots, lambda op: op.name in _NEAR_THE_LOSS):
-        if len(sides := op.operands) != 2 or sides[0] is sides[1]:
+        if len(op.operands) != 2:
+            continue
+        first, second = op.operands
+        if first is second:
             continue
         if op.name in REGRESSIONS:
-            yield (op, sides[1], sides[0]) if _has_reward(sides[0]) else (op, sides[0], sides[1])
+            yield (op, second, first) if _has_reward(first) else (op, first, second)
         elif op.name == "Sub" and any(user.name in ("Pow", "Abs") for user in graph.users(op)):
-            yield from ((op, side, other) for side, other in (sides, sides[::-1]) if _has_reward(other))
+            if _has_reward(second):
+                yield op, first, second
+            if _has_reward(first):
+                yield op, second, first
 
 
 def _has_reward(op: Op) -> bool:
-    """Tell whether a tensor is joined with something that has no gradient, as in `reward + gamma * value`."""
+    """Return whether a tensor is joined with something that has no gradient, as in `reward + gamma * value`."""
     op = source_of(op)
     return op.name in ("Add", "Where", "CopySlices") and None in op.inputs

@@ -1,10 +1,13 @@
 """This module holds the rule `wrong-activation`: a loss is given another kind of value than it takes.
 
-It reads the autograd graph of sampled passes as `Op`s (`model/graph.py`). `_losses` finds the losses, `kinds.py` tells
-whether each is given logits, probabilities or log-probabilities, and `_MISMATCHES` lists the pairs that are wrong. A
-separate test finds a softmax over another axis than that of the classes. `rules/engine/runner.py` calls the methods
-marked with `@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors
-with one history; see `ledger/__init__.py`.
+The observer sends a copy of the autograd graph of a few sampled backward passes. `_losses` finds the losses in it,
+`kinds.py` works out whether each is given logits, probabilities or log-probabilities, and `_MISMATCHES` lists the pairs
+that are wrong. A separate test finds a softmax over another axis than that of the classes.
+
+An `Op` is one node of the graph, and its `order` is higher if it ran later. Its `inputs` have `None` for a tensor
+without a gradient, and its `operands` leave those out. `Values` describes what a loss is given: its `sources` are the
+activations or layers that made it, and it `is_direct` if it has only been reshaped or indexed since. A *draft* is a
+finding in the making, and a *cohort* is the ledger's record of parameters that share one history.
 """
 
 from __future__ import annotations
@@ -103,7 +106,7 @@ class WrongActivation(Rule):
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
         """Judge one pass's graph. Where a library applies the activation, blame the user's line of the loss."""
-        if not event.is_whole:
+        if not event.is_whole:  # only the part near the loss was read
             return
         graph = event.graph
         faults = list(_mismatches(graph))
@@ -117,17 +120,20 @@ class WrongActivation(Rule):
             is_library = fault.op.site.library is not None and fault.loss.site.library is None
             blamed = fault.loss if is_library else fault.op
             draft = self._findings.draft(graph, blamed, fault.message, fault.advice, lines)
-            draft.evidence, draft.fix, draft.severity = fault.evidence, fault.fix, "note" if fault.is_note else None
-            if self._findings.add(graph, draft) is draft and fault.weight and draft in self.drafts.values():
+            draft.evidence = fault.evidence
+            draft.fix = fault.fix
+            draft.severity = "note" if fault.is_note else None
+            is_new = self._findings.add(graph, draft) is draft
+            if is_new and fault.weight and draft in self.drafts.values():
                 self._weights[draft] = fault.weight
 
 
 def _losses(graph: PassGraph) -> Iterator[_Loss]:
-    """Give the losses that take one kind of value, whether PyTorch's function was called or it is written by hand."""
+    """Yield the losses that take one kind of value, whether PyTorch's function was called or it is written by hand."""
     for op in graph.named("LogSoftmax", "Logsumexp"):
-        if op.name == "LogSoftmax" or any(
-            user.name == "Sub" and op.inputs[0] in user.inputs for user in graph.users(op)
-        ):
+        # `x - logsumexp(x)` is a log-softmax by hand.
+        is_subtracted = any(user.name == "Sub" and op.inputs[0] in user.inputs for user in graph.users(op))
+        if op.name == "LogSoftmax" or is_subtracted:
             yield _Loss(op, op.inputs[0], "cross_entropy")
     by_hand = (source_of(op.inputs[0]) for op in graph.named("BinaryCrossEntropy") if op.inputs[0])
     for op in (*graph.named("BinaryCrossEntropyWithLogits"), *(op for op in by_hand if op.name == "Sigmoid")):
@@ -154,48 +160,58 @@ def _mismatches(graph: PassGraph) -> Iterator[_Fault]:
 def _softmax_of_probabilities(graph: PassGraph, loss: _Loss, values: Values) -> _Fault | None:
     """Describe a cross-entropy on probabilities, unless they are scaled up so far that it does no harm."""
     classes = width(loss.op)
-    if (floor := math.log(1 + (classes - 1) * math.exp(-values.most))) < _LOWEST_FLOOR:
+    # The loss is lowest where the right class has the upper bound for its logit, and all the others have 0.
+    floor = math.log(1 + (classes - 1) * math.exp(-values.upper_bound))
+    if floor < _LOWEST_FLOOR:
         return None
-    if made := next((op for op in values.sources if "Softmax" in op.name and width(op) == classes), None):
+    if activation := next((op for op in values.sources if "Softmax" in op.name and width(op) == classes), None):
         message = "a softmax goes into a loss that applies another"
         evidence = f"with {classes:,} classes, a cross-entropy cannot fall below {floor:.2f}"
         if values.is_direct:
-            fix = fixes.RemoveActivation(made.site, "softmax", loss.op.site)
-            return _Fault(made, loss.op, message, _ADVICE.format("softmax"), evidence, fix)
-        return _Fault(made, loss.op, message, "give the `log` of these probabilities to `nll_loss`", evidence)
-    if loss.op.name == "LogSoftmax" and (made := next((op for op in values.sources if op.name == "Sigmoid"), None)):
-        message, evidence = "a sigmoid goes into a softmax", f"no logit can exceed another by more than {values.most:g}"
-        return _Fault(made, loss.op, message, _ADVICE.format("sigmoid"), evidence, is_note=True)
+            fix = fixes.RemoveActivation(activation.site, "softmax", loss.op.site)
+            return _Fault(activation, loss.op, message, _ADVICE.format("softmax"), evidence, fix)
+        return _Fault(activation, loss.op, message, "give the `log` of these probabilities to `nll_loss`", evidence)
+    if loss.op.name == "LogSoftmax" and (
+        activation := next((op for op in values.sources if op.name == "Sigmoid"), None)
+    ):
+        message = "a sigmoid goes into a softmax"
+        evidence = f"no logit can exceed another by more than {values.upper_bound:g}"
+        return _Fault(activation, loss.op, message, _ADVICE.format("sigmoid"), evidence, is_note=True)
     return None
 
 
 def _sigmoid_of_activation(graph: PassGraph, loss: _Loss, values: Values) -> _Fault:
     """Describe a loss that applies a sigmoid to what an activation has already squashed."""
-    made = next((op for op in values.sources if op.name == "Sigmoid"), values.sources[0])
-    function = made.name.lower().replace("log", "log-")
+    activation = next((op for op in values.sources if op.name == "Sigmoid"), values.sources[0])
+    function = activation.name.lower().replace("log", "log-")
     message = f"a {function} goes into a loss that applies a sigmoid to it"
     if values.kind is Kind.LOG_PROBABILITIES:
-        return _Fault(made, loss.op, message, _ADVICE.format(function), "no prediction can exceed 0.50")
-    evidence = f"every prediction lies between 0.50 and {1 / (1 + math.exp(-values.most)):.2f}"
+        return _Fault(activation, loss.op, message, _ADVICE.format(function), "no prediction can exceed 0.50")
+    evidence = f"every prediction lies between 0.50 and {1 / (1 + math.exp(-values.upper_bound)):.2f}"
     if not values.is_direct:
-        return _Fault(made, loss.op, message, "give these probabilities to `binary_cross_entropy`", evidence)
-    fix = fixes.RemoveActivation(made.site, function, loss.op.site)
-    return _Fault(made, loss.op, message, _ADVICE.format(function), evidence, fix)
+        return _Fault(activation, loss.op, message, "give these probabilities to `binary_cross_entropy`", evidence)
+    fix = fixes.RemoveActivation(activation.site, function, loss.op.site)
+    return _Fault(activation, loss.op, message, _ADVICE.format(function), evidence, fix)
 
 
 def _probabilities_for_logs(graph: PassGraph, loss: _Loss, values: Values) -> _Fault:
     """Describe `nll_loss` or `kl_div` on probabilities."""
-    made = values.sources[0]
+    activation = values.sources[0]
     message = f"`{loss.function}` takes log-probabilities, and gets probabilities"
     advice = "give it the result of `log_softmax`" if values.is_direct else "give it their `log`"
     evidence = "the loss is linear in each probability, so the worst predictions get almost no gradient"
-    fix = fixes.TakeLogSoftmax(made.site, loss.op.site) if values.is_direct and made.name == "Softmax" else None
-    return _Fault(made, loss.op, message, advice, evidence, fix)
+    fix = (
+        fixes.TakeLogSoftmax(activation.site, loss.op.site)
+        if values.is_direct and activation.name == "Softmax"
+        else None
+    )
+    return _Fault(activation, loss.op, message, advice, evidence, fix)
 
 
 def _logits_for_logs(graph: PassGraph, loss: _Loss, values: Values) -> _Fault | None:
     """Describe `nll_loss` or `kl_div` on the raw output of a layer."""
-    is_nll, weight = loss.function == "nll_loss", weight_of(values.sources[0])
+    is_nll = loss.function == "nll_loss"
+    weight = weight_of(values.sources[0])
     if is_nll and (graph.named("Logsumexp") or any(len(graph.users(op)) > 1 for op in values.path)):
         return None  # the program may normalise them itself
     message = f"`{loss.function}` takes log-probabilities, and gets the raw result of a layer"
@@ -218,7 +234,7 @@ _MISMATCHES: dict[tuple[str, Kind], Callable[[PassGraph, _Loss, Values], _Fault 
 
 
 def _is_term(graph: PassGraph, op: Op) -> bool:
-    """Tell whether the result enters the loss as it is, or with a constant weight, and not as a part of
+    """Return whether the result enters the loss as it is, or with a constant weight, and not as a part of
     some formula.
     """
     while users := graph.users(op):
@@ -231,9 +247,8 @@ def _is_term(graph: PassGraph, op: Op) -> bool:
 
 
 def _is_divergence(difference: Op) -> bool:
-    """Tell whether a subtraction is `kl_div`, which has no node: it computes `xlogy(target, target) -
-    target * input`.
-    """
+    """Return whether a subtraction is `kl_div`, which has no node of its own. It computes `xlogy(target, target) -
+    target * input`, of which the first part has a node only if the target has a gradient."""
     entropy, product = difference.inputs[0], difference.inputs[-1]
     if product is None or product.name != "Mul" or difference.order - product.order > 2:
         return False
@@ -246,12 +261,16 @@ def _wrong_axis(graph: PassGraph, term: ClassTerm) -> _Fault | None:
     """Describe a softmax before this loss that runs over another axis than the one on which the loss has
     its classes.
     """
-    op, axis = term.scores, term.axis
+    op = term.scores
+    axis = term.axis
     while op.name in LAYOUT | {"Log"} and op.operands:
         if (moved := _axis_before(op, axis)) is None:
             return None
         op, axis = op.operands[0], moved
-    if op.name not in ("LogSoftmax", "Softmax") or (actual := op.attributes["dim"] % len(op.shape)) == axis:
+    if op.name not in ("LogSoftmax", "Softmax"):
+        return None
+    actual = op.attributes["dim"] % len(op.shape)
+    if actual == axis:
         return None
     siblings = graph.users(op.operands[0])
     labels = term.op.labels.values if term.op.labels else ()
@@ -265,11 +284,13 @@ def _wrong_axis(graph: PassGraph, term: ClassTerm) -> _Fault | None:
 
 
 def _axis_before(op: Op, axis: int) -> int | None:
-    """Tell which axis of a reshape's or transpose's input becomes this axis of its result, or `None` if none does."""
+    """Return which axis of a reshape's or transpose's input becomes this axis of its result, or `None` if none does."""
     shape, rank = op.input_shapes[0], len(op.shape)
     if op.name in RESHAPES:
         wanted = op.shape[axis], math.prod(op.shape[axis + 1 :])
-        return next((at for at, size in enumerate(shape) if (size, math.prod(shape[at + 1 :])) == wanted), None)
+        return next(
+            (index for index, size in enumerate(shape) if (size, math.prod(shape[index + 1 :])) == wanted), None
+        )
     if op.name in COPIES | {"Log"}:
         return axis
     if op.name == "Permute":

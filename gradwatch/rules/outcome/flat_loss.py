@@ -2,8 +2,11 @@
 
 On sampled batches the observer measures a *fit*: the loss against the real labels, and against the same labels
 shuffled. A model that has learnt anything does better on the real ones. The rule notes a long *stretch* of fits that
-show no learning, provided that the model's loss curve has stopped falling. `rules/engine/runner.py` calls the methods
-marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+show no learning, provided that the model's loss has stopped falling.
+
+The engine calls `verdicts` at each *review*, when it collects the *drafts*, or findings in the making. A `Curve` holds
+one model's losses at one `backward()` line. Older values are known only in *buckets* of several steps. An `Onset` has
+the step at which a stretch began, and what the learning rate did just before.
 """
 
 from __future__ import annotations
@@ -26,12 +29,18 @@ from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
 _FEWEST_STEPS = 50
 _FEWEST_BATCHES = 3
-_LEARNT, _FLAT = 0.85, 0.96
+_LEARNT = 0.85
+_FLAT = 0.96
 """A batch shows learning if its loss is below the first share of the shuffled loss. Several show none above
 the second.
 """
 _STILL_FALLING = 0.95
 """A loss is still falling if its mean is below this share of its mean over the steps before."""
+_CLEARLY_LOWER = 0.8
+"""A loss below this share of the flat level is clearly lower."""
+_STILL_LOW = 5
+"""A clearly lower loss counts as still low up to this multiple of the loss that showed learning."""
+_WARM_UP_RISE = 1.05
 _ADVICE = (
     "check that the inputs are normalised and still paired with their labels, and try a learning rate ten times "
     "lower and higher; a hard task may only need more steps"
@@ -49,7 +58,7 @@ class _Stretch:
     has_fallen_back: bool = False
     """This tells whether the loss was clearly lower at that step than it is now."""
     layers: list[Value] | None = None
-    """This caches the result of `curves.first_layers` until the next fit."""
+    """These name the tensors whose gradients first grew or died. They are cached until the next fit."""
 
 
 class FlatLoss(Rule):
@@ -142,21 +151,24 @@ class FlatLoss(Rule):
         if not stretch.learnt_at:
             return curves.onset(self.ledger, curve, curve.first_step)
         flat_at, first_fit = stretch.fits[0]
-        points = curve.values.between(stretch.learnt_at, flat_at)
-        learnt_loss = mean_of(points[:1])
-        low = max(learnt_loss, min(0.8 * first_fit.loss, 5 * learnt_loss))
-        well = next((point for point in reversed(points) if point.low is not None and point.low <= low), points[0])
-        stretch.has_fallen_back = learnt_loss < 0.8 * first_fit.loss
-        step = min(well.last_step + 1, flat_at)
-        return curves.onset(self.ledger, curve, step, None if well.size == 1 else well.first_step)
+        buckets = curve.values.between(stretch.learnt_at, flat_at)
+        learnt_loss = mean_of(buckets[:1])
+        low = max(learnt_loss, min(_CLEARLY_LOWER * first_fit.loss, _STILL_LOW * learnt_loss))
+        last_ok = next(
+            (bucket for bucket in reversed(buckets) if bucket.low is not None and bucket.low <= low), buckets[0]
+        )
+        stretch.has_fallen_back = learnt_loss < _CLEARLY_LOWER * first_fit.loss
+        step = min(last_ok.last_step + 1, flat_at)
+        return curves.onset(self.ledger, curve, step, None if last_ok.size == 1 else last_ok.first_step)
 
     def _is_flat(self, curve: Curve, stretch: _Stretch, start: int) -> bool:
-        """Tell whether a stretch that began at the step `start` is long enough, shows no learning, and is not
+        """Return whether a stretch that began at the step `start` is long enough, shows no learning, and is not
         improving.
 
         A GAN's discriminator is meant to stay at chance, so it never is.
         """
-        length, end = curve.last_step - start + 1, curve.last_step
+        end = curve.last_step
+        length = end - start + 1
         if length < _FEWEST_STEPS or len(stretch.fits) < _FEWEST_BATCHES:
             return False
         loss, shuffled = _recent_losses(stretch)
@@ -164,46 +176,49 @@ class FlatLoss(Rule):
             return False
         if not stretch.learnt_at and self._may_be_starting(curve, start, end):
             return False
-        turn = end - length // 8
-        return curve.values.mean(turn) >= _STILL_FALLING * curve.values.mean(end - length // 2, turn) > 0
+        # Compare the last eighth of the stretch with the rest of its second half.
+        last_eighth = end - length // 8
+        return curve.values.mean(last_eighth) >= _STILL_FALLING * curve.values.mean(end - length // 2, last_eighth) > 0
 
     def _may_be_starting(self, curve: Curve, start: int, end: int) -> bool:
-        """Tell whether the learning rate is still warming up, or the loss is lower in the second half than
-        just before.
-        """
-        updates, half, quarter = self.ledger.updates_of(curve), (start + end) // 2, (3 * start + end) // 4
-        is_warming_up = updates is not None and updates.lrs.mean(half) > 1.05 * updates.lrs.mean(quarter, half)
+        """Return whether the learning rate is still warming up, or the loss still falling. Both compare the second half
+        of the stretch with its second quarter."""
+        updates = self.ledger.updates_of(curve)
+        half = (start + end) // 2
+        quarter = (3 * start + end) // 4
+        is_warming_up = updates is not None and updates.lrs.mean(half) > _WARM_UP_RISE * updates.lrs.mean(quarter, half)
         return is_warming_up or curve.values.mean(half) < _STILL_FALLING * curve.values.mean(quarter, half)
 
-    def _draft(self, curve: Curve, stretch: _Stretch, began: Onset) -> Draft:
+    def _draft(self, curve: Curve, stretch: _Stretch, onset: Onset) -> Draft:
         """Describe a flat stretch. If the loss fell back just after the learning rate jumped, that is the advice."""
-        site, (loss, shuffled) = stretch.fits[-1][1].site, _recent_losses(stretch)
-        site = site if site.line else curve.site
+        _, latest_fit = stretch.fits[-1]
+        site = latest_fit.site if latest_fit.site.line else curve.site
+        loss, shuffled = _recent_losses(stretch)
         if stretch.layers is None:
             stretch.layers = curves.first_layers(self.ledger, curve)
-        is_by_lr = stretch.has_fallen_back and began.has_lr_jump
+        is_by_lr = stretch.has_fallen_back and onset.has_lr_jump
         what = "falls back to" if stretch.has_fallen_back else "stays at"
         return Draft(
             site,
             f"the loss {what} the level of a constant prediction",
             "check what raised the learning rate just before, and keep it lower" if is_by_lr else _ADVICE,
-            began.step,
+            onset.step,
             [
-                *began.lines,
-                TraceLine("loss", "from here on the predictions say nothing of the labels", site, began.step),
+                *onset.lines,
+                TraceLine("loss", "from here on the predictions say nothing of the labels", site, onset.step),
             ],
             dict.fromkeys(curve.leaves),
-            count=curve.last_step - began.step + 1,
-            values=began.values + stretch.layers,
+            count=curve.last_step - onset.step + 1,
+            values=onset.values + stretch.layers,
             evidence=f"the latest sampled batches have a loss of {figure(loss)}, and of {figure(shuffled)} with their "
             "labels shuffled",
             min_count_to_report_live=_FEWEST_STEPS,
-            last_ok_step=began.last_ok_step,
+            last_ok_step=onset.last_ok_step,
             diagnosis=LR_JUMP if is_by_lr else "",
         )
 
 
 def _recent_losses(stretch: _Stretch) -> tuple[float, float]:
-    """Give the mean loss on the real labels, and on shuffled ones, over the later half of the stretch's fits."""
+    """Return the mean loss on the real labels, and on shuffled ones, over the later half of the stretch's fits."""
     fits = [fit for _, fit in stretch.fits][len(stretch.fits) // 2 :]
     return sum(fit.loss for fit in fits) / len(fits), sum(fit.shuffled for fit in fits) / len(fits)

@@ -1,10 +1,14 @@
 """This module holds the rule `nonfinite-loss`: the loss is NaN or infinite, though no update applies a NaN.
 
-It reads the ledger's loss curves, each of which belongs to one model and one `backward()` line. The observer adds the
-operation that made the value, and tells of two endings that no curve shows: a NaN crashes the program, or a guard skips
-every `backward()` from some step on. Where an update does apply one, `nonfinite-grad` hides this finding.
-`rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
-the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+It reads the run's loss curves, each of which belongs to one model and one `backward()` line. A curve's `values` are its
+losses, and `curve.nonfinite` lists backward passes whose loss was not finite. The observer adds the *cause*, which is
+the operation that made the value. It also reports two endings that no curve shows: a NaN crashes the program, or a
+guard skips every `backward()` from some step on. Where an update does apply a NaN, the finding of `nonfinite-grad`
+hides this one.
+
+The engine calls the `@on` methods as the program runs, and `verdicts` at each *review*, when it collects the *drafts*,
+or findings in the making. A pass's `owners` are the optimizers of the tensors that it reaches, with `None` for tensors
+that are updated by hand. A *cohort* is the ledger's record of parameters that share one history.
 """
 
 from __future__ import annotations
@@ -25,8 +29,12 @@ from gradwatch.rules.common import curves, nonfinite
 from gradwatch.rules.common.curves import Onset
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
-_APPLIED, _SKIPPED = (3, 1 / 20), (10, 1 / 3)
-"""A warning needs this many such losses and this share of all, where updates follow them and where they do not."""
+_FEWEST_APPLIED = 3
+_LEAST_APPLIED_SHARE = 1 / 20
+"""Where updates follow such losses, a warning needs this many of them, and this share of all the losses."""
+_FEWEST_HANDLED = 10
+_LEAST_HANDLED_SHARE = 1 / 3
+"""Where the program skips their updates or repairs their gradients, it needs these."""
 _STREAK = 10
 """A run whose last losses, this many, are all NaN or infinite gets a warning too."""
 _FEWEST_SKIPPED_AT_END = 10
@@ -89,8 +97,9 @@ class NonfiniteLoss(Rule):
         self._latest_cause: tuple[Pass, NonfiniteOrigin] | None = None
         """A cause waits here until its pass has reached some tensors, which tells whose model it belongs to."""
         self._onsets = WeakTable[Curve, Onset]()
-        self._ending: tuple[int, NonfiniteCrash | LossesSkipped] | None = None
-        """This holds the run's count of passes, and the ending then. It no longer holds once another pass has run."""
+        self._ending: NonfiniteCrash | LossesSkipped | None = None
+        self._passes_at_ending = 0
+        """The ending came after this many backward passes. It no longer holds once another pass has run."""
 
     @on(LossExplained)
     def explained(self, event: LossExplained) -> None:
@@ -107,31 +116,36 @@ class NonfiniteLoss(Rule):
         if backward.owners:
             self._latest_cause = None
         for owner in [owner or backward.hand_model for owner in backward.owners]:
-            known = self._causes.get((cause.backward, owner))
-            if known is None and not cause.origin.is_traced:
-                # The line is unknown, or borrowed from a like graph that another branch or model may have made.
+            earlier = self._causes.get((cause.backward, owner))
+            if earlier is None and not cause.origin.is_traced:
+                # The line is unknown, or borrowed from a similar graph that another branch or model may have made.
                 self.ask_for_lines()
-            if known is None or _is_better_located(cause, known):
+            if earlier is None or _is_better_located(cause, earlier):
                 self._causes[cause.backward, owner] = cause
 
     @on(NonfiniteCrash, LossesSkipped)
     def ended(self, event: NonfiniteCrash | LossesSkipped) -> None:
         """Note a crash, or skipped passes at the end if they are a sizeable part of the run."""
         if isinstance(event, NonfiniteCrash) or event.passes >= max(_FEWEST_SKIPPED_AT_END, self.ledger.backwards / 4):
-            self._ending = self.ledger.backwards, event
+            self._ending = event
+            self._passes_at_ending = self.ledger.backwards
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Report the curves. Where they give no warning, report the ending in their place."""
         self._assign_cause()
-        drafts = [draft for curve in self.ledger.losses() if curve.nonfinite and (draft := self._of_passes(curve))]
+        drafts = [
+            draft for curve in self.ledger.losses() if curve.nonfinite and (draft := self._draft_for_curve(curve))
+        ]
         has_only_notes = all(draft.severity == "note" for draft in drafts)
-        if self._ending and self._ending[0] == self.ledger.backwards and has_only_notes:
-            drafts = [self._of_ending(self._ending[1])]
+        if self._ending and self._passes_at_ending == self.ledger.backwards and has_only_notes:
+            drafts = [self._draft_for_ending(self._ending)]
         yield from curves.one_for_each_line(drafts)
 
-    def _of_passes(self, curve: Curve) -> Draft | None:
-        """Describe a curve's NaN or infinite losses, or give `None` if they are few and the program deals with them."""
-        series, passes = curve.values, curve.nonfinite
+    def _draft_for_curve(self, curve: Curve) -> Draft | None:
+        """Describe a curve's NaN or infinite losses, or return `None` if they are few and the program deals with
+        them."""
+        series = curve.values
+        passes = curve.nonfinite
         if curve not in self._onsets:
             self._onsets[curve] = curves.onset(self.ledger, curve, series.nonfinite_from)
         is_applied = 2 * sum(backward.is_applied for backward in passes) > len(passes)
@@ -147,68 +161,69 @@ class NonfiniteLoss(Rule):
         what = "NaN or infinite" if len(kinds) > 1 else kinds.pop()
         owners = (curve.model, *passes[0].owners)  # a curve may have been handed on to a newer optimizer since
         cause = next(filter(None, (self._causes.get((curve.site, owner)) for owner in owners)), None)
-        began = self._onsets[curve]
-        draft = _draft(f"the loss is {what}", cause, began, "backward", "backward is called on it", curve.site)
+        onset = self._onsets[curve]
+        draft = _draft(f"the loss is {what}", cause, onset, "backward", "backward is called on it", curve.site)
         if what == "infinite" and cause and cause.origin.operation in ("LogSoftmax", "NllLoss"):
             draft.help = _MASKED_CLASS
         fate = "updates went ahead" if is_applied else "no update followed"
         draft.evidence = f"{series.nonfinite:,} of {counted(series.size, 'loss')} were not finite, and {fate}"
-        draft.leaves, draft.count, draft.min_count_to_report_live = (
-            dict.fromkeys(curve.leaves),
-            series.nonfinite,
-            _MIN_COUNT_LIVE,
-        )
+        draft.leaves = dict.fromkeys(curve.leaves)
+        draft.count = series.nonfinite
+        draft.min_count_to_report_live = _MIN_COUNT_LIVE
         draft.severity = None if is_frequent and not is_expected else "note"
         return draft
 
-    def _of_ending(self, event: NonfiniteCrash | LossesSkipped) -> Draft:
+    def _draft_for_ending(self, event: NonfiniteCrash | LossesSkipped) -> Draft:
         """Describe a run that a NaN has crashed, or whose last passes were all skipped. It concerns the
         latest model.
         """
         curve = max(self.ledger.losses(), key=lambda candidate: candidate.last_pass, default=None)
-        began = Onset(event.step, last_ok_step=None, values=[], lines=[], has_lr_jump=False)
+        onset = Onset(event.step, last_ok_step=None, values=[], lines=[], has_lr_jump=False)
         if curve:
-            began = curves.onset(self.ledger, curve, event.step)
+            onset = curves.onset(self.ledger, curve, event.step)
         if isinstance(event, NonfiniteCrash):
             message = "a NaN or infinite value from the forward pass ends the program"
-            draft = _draft(message, event.cause, began, "read", "the exception is raised here", event.site)
-            draft.names = () if event.name.startswith("<") else (event.name,)
+            draft = _draft(message, event.cause, onset, "read", "the exception is raised here", event.site)
+            draft.names = () if event.name.startswith("<") else (event.name,)  # a name in angle brackets is made up
         else:
             message = "the loss is NaN or infinite at the end of the run, and training has stopped"
-            draft = _draft(message, event.cause, began, "backward", "backward is no longer called", event.site)
+            draft = _draft(message, event.cause, onset, "backward", "backward is no longer called", event.site)
             draft.evidence = f"about {counted(event.passes, 'forward pass')} at the end had no backward pass"
-        draft.related, draft.count = set(curve.leaves if curve else ()), 1
+        draft.related = set(curve.leaves if curve else ())
+        draft.count = 1
         return draft
 
 
 def _is_frequent(curve: Curve, is_handled: bool) -> bool:
-    """Tell whether enough of a curve's losses are not finite for a warning, or all its latest ones are."""
-    series, count = curve.values, curve.values.nonfinite
+    """Return whether enough of a curve's losses are not finite for a warning, or all its latest ones are."""
+    series = curve.values
+    count = series.nonfinite
     if curve.nonfinite[0].began.is_scaled and count < series.size:  # a `GradScaler` may overflow at the very start
         count -= sum(bucket.size for bucket in takewhile(lambda bucket: bucket.mean is None, series.buckets))
-    fewest, share = _SKIPPED if is_handled else _APPLIED
+    fewest = _FEWEST_HANDLED if is_handled else _FEWEST_APPLIED
+    share = _LEAST_HANDLED_SHARE if is_handled else _LEAST_APPLIED_SHARE
     is_stuck = series.size >= _STREAK and not any(map(math.isfinite, series.last(_STREAK)))
     return is_stuck or count >= max(fewest, share * series.size)
 
 
-def _is_better_located(new: NonfiniteOrigin, known: NonfiniteOrigin) -> bool:
-    """Tell whether the known cause has no line, or only an inferred one where the new has traced the same fault."""
-    if not known.origin.site.line:
+def _is_better_located(new: NonfiniteOrigin, earlier: NonfiniteOrigin) -> bool:
+    """Return whether the earlier cause has no line, or only an inferred one where the new has traced the same fault."""
+    if not earlier.origin.site.line:
         return True
-    is_same_fault = (new.origin.operation, new.phase) == (known.origin.operation, known.phase)
-    return known.origin.is_inferred and new.origin.is_traced and is_same_fault
+    is_same_fault = (new.origin.operation, new.phase) == (earlier.origin.operation, earlier.phase)
+    return earlier.origin.is_inferred and new.origin.is_traced and is_same_fault
 
 
-def _draft(message: str, cause: NonfiniteOrigin | None, began: Onset, kind: str, text: str, site: Site) -> Draft:
+def _draft(message: str, cause: NonfiniteOrigin | None, onset: Onset, kind: str, text: str, site: Site) -> Draft:
     """Make a draft that blames the cause's line if that is known, and otherwise `site`, which `kind` and `text`
     describe.
     """
-    lines = [*began.lines, TraceLine(kind, text, site, began.step)]
+    lines = [*onset.lines, TraceLine(kind, text, site, onset.step)]
     if cause is None:
-        return Draft(site, message, _ADVICE, began.step, lines, values=began.values)
-    made, advice = nonfinite.made(cause, began.step), nonfinite.advice(cause, _ADVICE)
-    lines.insert(-1, made)
-    values = nonfinite.values(cause) + began.values
+        return Draft(site, message, _ADVICE, onset.step, lines, values=onset.values)
+    lines.insert(-1, nonfinite.made(cause, onset.step))
+    advice = nonfinite.advice(cause, _ADVICE)
+    values = nonfinite.values(cause) + onset.values
     return Draft(
-        cause.origin.site if cause.origin.site.line else site, message, advice, began.step, lines, values=values
+        cause.origin.site if cause.origin.site.line else site, message, advice, onset.step, lines, values=values
     )

@@ -1,9 +1,12 @@
 """This module holds the rule `constant-term`: a term of the loss has lost its graph, so it trains nothing.
 
-When a loss gains a term without a gradient, the observer traces the next forward passes. `find_terms.py` finds out
-whether the term came from trained tensors through a *cut*, such as `item()` or `detach()`. This module words that.
-`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+When a loss gains a term without a gradient, the observer records the operations of the next forward passes as a
+*trace*, and the engine calls `analyse` with it. `find_terms.py` finds out whether the term came from trained tensors
+through a *cut*, such as `item()` or `detach()`. This module makes a *draft*, a finding in the making, for each such
+line.
+
+A *cohort* is the ledger's record of parameters that share one history. It has a `streak` while its optimizer keeps
+stepping and no gradient reaches it.
 """
 
 from __future__ import annotations
@@ -65,12 +68,12 @@ class ConstantTerm(Rule):
         step = self.ledger.step_of_running_pass(backward.number, backward.leaves) or backward.moment.step
         reason = describe_cut(term.cut.operation)
         lines = [
-            TraceLine("cut", reason, term.cut.site, None, term.cut.is_inferred),
+            TraceLine("cut", reason, term.cut.site, is_inferred=term.cut.is_inferred),
             TraceLine("added", "the result is added to the loss", term.added_at),
             TraceLine("backward", "backward treats it as a constant", term.backward.site, step),
         ]
         message = f"a term of the loss is computed from {TENSOR_NAMES}, but trains nothing: {reason}"
-        is_safe = term.is_only_cut and not term.is_freed
+        can_be_patched = term.is_only_cut and not term.is_freed
         draft = Draft(
             term.cut.site,
             message,
@@ -78,7 +81,7 @@ class ConstantTerm(Rule):
             step,
             lines,
             last_ok_step=term.first_step - 1,
-            fix=fixes.RemoveCut(term.cut.site, term.cut.operation) if is_safe else None,
+            fix=fixes.RemoveCut(term.cut.site, term.cut.operation) if can_be_patched else None,
         )
         if any(cohort.streak for cohort in self.ledger.cohorts_of(term.leaves)):
             draft.min_count_to_report_live = PROVISIONAL_AFTER  # `missing-grad` is about to account for it

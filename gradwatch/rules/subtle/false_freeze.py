@@ -1,10 +1,10 @@
-"""This module holds the rule `false-freeze`: `module.requires_grad = False`, or a misspelling of it, has frozen
-nothing.
+"""This module holds the rule `false-freeze`: `module.requires_grad = False`, or a misspelling, has frozen nothing.
 
-The observer finds such an attribute, and notes it on each leaf tensor concerned as a `FalseFlag`. This rule reports it
-when an update then changes those tensors. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a
-finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see
-`ledger/__init__.py`.
+The observer finds such an attribute, and notes it as the `false_flag` of each *leaf* concerned, which stands for a
+parameter. This rule reports it if its value is false and an update then applies a gradient to those tensors.
+
+The engine calls the `@on` methods as the program runs. A *draft* is a finding in the making. A *cohort* is the ledger's
+record of leaves that share one history, and its `grad.pending` lists the backward passes that the update applies.
 """
 
 from __future__ import annotations
@@ -74,21 +74,23 @@ class FalseFreeze(Rule):
         updated = self._flagged.keys() & leaves_in(cohort for cohort in fact.cohorts if cohort.grad.pending)
         flags = {leaf: leaf.false_flag for leaf in updated if leaf.false_flag and not leaf.false_flag.value}
         for leaves in grouped(flags, lambda leaf: flags[leaf].site).values():
-            self._record(leaves, flags[min(leaves, key=lambda leaf: leaf.order)], fact.update)
+            first = min(leaves, key=lambda leaf: leaf.order)
+            self._count_update(leaves, flags[first], fact.update)
 
-    def _record(self, leaves: list[Leaf], flag: FalseFlag, update: Update) -> None:
+    def _count_update(self, leaves: list[Leaf], flag: FalseFlag, update: Update) -> None:
         """Count an update of the leaves that one assignment was meant to freeze."""
         lines = [
             TraceLine("flag", f"this only sets an attribute `{flag.attribute}`, which autograd never reads", flag.site),
             TraceLine("update", "the update changes the tensors all the same", update.site, update.step),
         ]
-        advice = (
-            f"call `requires_grad_(False)` on `{flag.holder}`"
-            if flag.on_module
-            else f"write `requires_grad`, not `{flag.attribute}`"
-        )
+        fix: fixes.Fix
+        if flag.on_module:
+            advice = f"call `requires_grad_(False)` on `{flag.holder}`"
+            fix = fixes.CallRequiresGrad(flag.site)
+        else:
+            advice = f"write `requires_grad`, not `{flag.attribute}`"
+            fix = fixes.RenameFlag(flag.site)
         message = f"this does not freeze {TENSOR_NAMES}, and the updates go on"
-        fix = (fixes.CallRequiresGrad if flag.on_module else fixes.RenameFlag)(flag.site)
         fresh = Draft(flag.site, message, advice, update.step, lines, fix=fix, last_ok_step=self._flagged[leaves[0]])
         draft = self.count_fault(flag.site.file_line, leaves, lambda: fresh)
         draft.evidence = (

@@ -1,9 +1,13 @@
-"""This module finds the terms of a loss that were computed from trained tensors and then cut off, for `constant-term`.
+"""This module finds the terms of a loss that were computed from trained tensors and then cut off from their graph.
 
-It walks a forward trace (`model/trace.py`), which lists the operations of a few passes as plain data. `common/flow.py`
-finds the *cuts*: operations such as `detach()` or `item()` whose result has no graph. Each sum of something without a
-gradient and something with one is noted. At each backward pass, the sums that make up its loss are traced back to a
-cut.
+The rule `constant-term` calls `find_terms` with a forward trace, which lists the PyTorch operations of a few steps as
+plain records. `Flow` finds the *cuts* in it: operations such as `detach()` or `item()` whose result has no graph. Each
+sum of something without a gradient and something with one is noted. A `LossSums` record follows each backward pass
+whose loss has such sums, and those are then traced back to a cut.
+
+A *leaf* stands for a parameter, and `LeafBits` is a set of leaves as a bit mask. A cut has the `leaves` and the
+autograd `nodes` that it cut off. Its `escape` is true if its result leaves PyTorch, as a Python number does. Its
+`freed_at` is the line of a `backward()` that had already gone through those nodes, if any.
 """
 
 from __future__ import annotations
@@ -48,15 +52,16 @@ class _Term(NamedTuple):
 
 
 def find_terms(trace: ForwardTrace, without_gradient: Iterable[Leaf]) -> Iterator[CutTerm]:
-    """Give the cut terms of each traced loss. `without_gradient` are the trained leaves that no pass reaches."""
-    terms, backward = _Terms(trace, without_gradient), None
-    for place, record in enumerate(trace.records):
+    """Yield the cut terms of each traced loss. `without_gradient` are the trained leaves that no pass reaches."""
+    terms = _Terms(trace, without_gradient)
+    backward = None
+    for index, record in enumerate(trace.records):
         if isinstance(record, Operation):
             terms.follow(record)
         elif isinstance(record, Backward):
             backward = record
             terms.totals.clear()
-        elif isinstance(record, LossSums) and backward and place >= trace.start:
+        elif isinstance(record, LossSums) and backward and index >= trace.start:
             yield from terms.judge(backward, record)
 
 
@@ -82,7 +87,8 @@ class _Terms:
 
     def _note(self, operation: Operation, addends: Addends) -> None:
         """Keep a sum or difference as a possible term, unless it subtracts a target or a baseline, or adds one back."""
-        cuts, output = frozenset[Cut]().union(*map(self._flow.cuts_before, addends.tensors)), operation.outputs[0]
+        cuts = frozenset[Cut]().union(*map(self._flow.cuts_before, addends.tensors))
+        output = operation.outputs[0]
         is_scalar = output.size == 1 and addends.count == 1
         # What was taken off earlier and is now put back is a shift, as in a stable logsumexp.
         is_shift = not self._subtracted.isdisjoint(cuts)
@@ -93,19 +99,20 @@ class _Terms:
             self._by_node[output.node] = _Term(operation.site, value, cuts, addends.live_names, dict(self.totals))
 
     def judge(self, backward: Backward, loss: LossSums) -> Iterator[CutTerm]:
-        """Give the noted terms that are part of this pass's loss, and that come from a cut."""
-        trained = self._flow.bits_of(backward.leaves)
+        """Yield the noted terms that are part of this pass's loss and come from a cut. Stop at a term that looks like a
+        straight-through estimate, such as `x + (quantized - x).detach()`."""
+        reached = self._flow.bits_of(backward.leaves)
         for term in filter(None, map(self._by_node.get, loss.sums)):
-            cuts, is_inferred = self._cuts_of(term, backward.site, trained)
+            cuts, is_inferred = self._cuts_of(term, backward.site, reached)
             # A straight-through estimate takes the tracked value out again, so its cut covers a term of the loss.
             if any(cut.nodes & loss.linear_nodes for cut in cuts):
                 return
             if not cuts:
                 continue
             # A cut that leaves a tensor with no gradient at all is likelier to be the mistake than one beside it.
-            best = max(cuts, key=lambda cut: (bool(cut.leaves & ~trained), bool(cut.nodes & backward.nodes), cut.order))
+            best = max(cuts, key=lambda cut: (bool(cut.leaves & ~reached), bool(cut.nodes & backward.nodes), cut.order))
             yield CutTerm(
-                self._flow.leaves_of(best.leaves & trained if best.freed_at else best.leaves),
+                self._flow.leaves_of(best.leaves & reached if best.freed_at else best.leaves),
                 best.origin()._replace(is_inferred=is_inferred),
                 term.site,
                 backward,
@@ -114,25 +121,27 @@ class _Terms:
                 is_only_cut=len({cut.site.file_line for cut in cuts}) == 1,
             )
 
-    def _cuts_of(self, term: _Term, backward: Site, trained: LeafBits) -> tuple[list[Cut], bool]:
-        """Give the cuts that a term may come from, and whether they are only inferred from the source."""
-        # A value from an earlier step is a baseline. One from another loss of this step could have trained these.
-        cuts = [cut for cut in term.cuts if not cut.freed_at or (cut.freed_at != backward and cut.leaves & trained)]
+    def _cuts_of(self, term: _Term, backward: Site, reached: LeafBits) -> tuple[list[Cut], bool]:
+        """Return the cuts that a term may come from, and whether they are only inferred from the source."""
+        # A value whose graph this same `backward()` line has freed is from an earlier step, and is a baseline. One that
+        # another loss has freed counts if it comes from leaves that this pass reaches.
+        cuts = [cut for cut in term.cuts if not cut.freed_at or (cut.freed_at != backward and cut.leaves & reached)]
         is_inferred = False
         if not cuts:
             cuts, is_inferred = self._number_cuts(term)
         if cuts:  # a number that was read from a tensor with no gradient may have gone into it unseen
-            untrained = self._without_gradient & ~trained
-            cuts += [cut for cut in self._flow.cuts.values() if cut.escape and cut.leaves & untrained]
+            unreached = self._without_gradient & ~reached
+            cuts += [cut for cut in self._flow.cuts.values() if cut.escape and cut.leaves & unreached]
         return [cut for cut in cuts if cut.leaves], is_inferred
 
     def _number_cuts(self, term: _Term) -> tuple[list[Cut], bool]:
-        """Find the cut behind a term that is a Python number, and tell whether that is only inferred.
+        """Find the cut behind a term that is a Python number, and return whether that is only inferred.
 
         A number carries no trace. It comes from a cut if the two change from pass to pass in proportion. If it changes
         in some other way, only the source can suggest its origin. One that never changes is a true constant.
         """
-        before, self._previous[term.site] = self._previous.get(term.site, term), term
+        before = self._previous.get(term.site, term)
+        self._previous[term.site] = term
         if not before.value or not term.value or before.value == term.value:
             return [], False
         for cut, total in term.totals.items():
@@ -141,5 +150,6 @@ class _Terms:
                 return [cut], False
         cuts = self._flow.cuts.values()
         escapes: dict[Line, Cut] = {cut.site.file_line: cut for cut in cuts if cut.escape and not cut.freed_at}
-        place = inference.number_source(term.site.file_line, escapes, term.live_names)
-        return [escapes[place]] if place else [], True
+        line = inference.number_source(term.site.file_line, escapes, term.live_names)
+        inferred = [escapes[line]] if line else []
+        return inferred, True

@@ -1,9 +1,9 @@
 """This module holds the rule `retained-graph`: a variable, such as a running total of losses, keeps every step's graph
 alive.
 
-When old autograd graphs outlive their backward passes, the observer searches for the variables that hold them, and
-sends `GraphsHeld`. This rule reports each that holds the graphs of many passes. `rules/engine/runner.py` calls the
-methods marked with `@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+When old autograd graphs outlive their backward passes, the observer searches the program's variables for their
+*holders*, and sends `GraphsHeld`. This rule reports each holder of the graphs of many passes, as a *draft*: a finding
+in the making. `TENSOR_NAMES` in its message is replaced by the holder's name.
 """
 
 from __future__ import annotations
@@ -72,10 +72,10 @@ class RetainedGraph(Rule):
         site, is_inferred = holder.origin.site, holder.origin.is_inferred
         # A running total is kept by the line that makes it. For a list, only the source shows the line that appends.
         is_line_known = site.line and len(holder.tensor_ids) == 1
-        if not is_line_known and (place := inference.keeping_line(event.files, holder.identifier)):
-            site, is_inferred = Site(*place), True
+        if not is_line_known and (line := inference.keeping_line(event.files, holder.identifier)):
+            site, is_inferred = Site(*line), True
         lines = [
-            TraceLine("kept", f"`{holder.name}` takes in a tensor that has a graph", site, None, is_inferred),
+            TraceLine("kept", f"`{holder.name}` takes in a tensor that has a graph", site, is_inferred=is_inferred),
             TraceLine("backward", "backward is done with that graph, yet it stays alive", event.backward),
         ]
         growth = f"{holder.nodes / holder.passes:.0f} graph nodes"
@@ -90,6 +90,6 @@ class RetainedGraph(Rule):
             names=(holder.name,),
             last_ok_step=0,
             fix=fixes.DetachKept(site),
-            count=holder.passes - 1,
+            count=holder.passes - 1,  # `count_fault` adds one
             evidence=f"it grows by {growth} a pass, over {counted(holder.passes, 'backward pass')}",
         )

@@ -1,7 +1,8 @@
 """This module holds the rule `vanishing-grad`: gradients shrink from layer to layer on their way back.
 
-It has only the rule's text. `common/layer_trend.py` judges the gradient norms of each sampled step, and makes the
-drafts, which are findings in the making (see `rules/engine/rule.py`).
+It has only the rule's text. On a few sampled steps the observer sends `UpdateMeasured`, with each parameter's gradient
+norm. `common/layer_trend.py` compares those across the layers, and makes the *drafts*, or findings in the making. The
+engine calls `verdicts` whenever it collects them.
 """
 
 from __future__ import annotations
