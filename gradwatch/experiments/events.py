@@ -1,7 +1,10 @@
 """This module defines the measurements that the experiments of `gradwatch check` pass to their rules, as plain data.
 
-Most come from an extra backward pass that starts at a few chosen predictions, and sees which inputs its gradient
-reaches. That is read at the *first layers*, which take the data itself. A *site* is a line of the user's program.
+`experiments/observe/` sends them, and `experiments/rules/` judges them. Most come from an extra backward pass that
+starts at a few chosen predictions, and sees which inputs its gradient reaches. That is read at the *first layers*,
+which take the data itself. A `PassGraph` is a copy of a backward pass's autograd graph, and an `Op` is one of its
+nodes. A *site* is a line of the user's program. A *dry run* is a short run of the program by `gradwatch check`, whose
+results nobody keeps.
 """
 
 from __future__ import annotations
@@ -12,8 +15,12 @@ from typing import NamedTuple
 from gradwatch.model.graph import Op, PassGraph, Size
 from gradwatch.model.subjects import Site
 
-LEAKED_LABEL, MIXED_SAMPLES, UNUSED_SAMPLES = ON_THE_GRAPH = ("leaked-label", "mixed-samples", "unused-samples")
+LEAKED_LABEL = "leaked-label"
+MIXED_SAMPLES = "mixed-samples"
+UNUSED_SAMPLES = "unused-samples"
 WRONG_BACKWARD = "wrong-backward"
+ON_THE_GRAPH = (LEAKED_LABEL, MIXED_SAMPLES, UNUSED_SAMPLES)
+"""These experiments make extra backward passes through the program's own graph. Each has the name of its rule."""
 
 TESTED_PASSES = (1, 3, 8)
 """These passes of each `backward()` line are tested. In the first, a layer that starts at zero may hide a fault."""
@@ -22,14 +29,18 @@ NEEDS_DRY_RUN = "it would run the program's own code again, which only `gradwatc
 
 
 class Rerun(enum.Enum):
-    """Running a custom Function or a checkpoint again may have effects that last, so this says when it is allowed."""
+    """This says when an experiment may run the program's own code again: a custom Function, or a checkpointed block.
+
+    Such code may have effects that last, which would change the rest of the run.
+    """
 
     NEVER = enum.auto()
-    """The program goes on after the watch, and its results are kept."""
+    """The program goes on after the watch and its results are kept, so those experiments are skipped."""
     AFTER_THE_END = enum.auto()
-    """This is a dry run, whose output is shown. The pass at which it is stopped is kept until it has ended."""
+    """This is a dry run whose output is shown. They wait until it has ended, and use the graph of the pass at which it
+    was stopped."""
     AT_ONCE = enum.auto()
-    """This is a second dry run, made for those experiments alone."""
+    """This is a second dry run, made for those experiments alone, so they need not wait."""
 
 
 class NotRun(NamedTuple):
@@ -54,13 +65,14 @@ class Crossing(NamedTuple):
 
 
 class FutureTested(NamedTuple):
-    """The predictions at one position were differentiated by the input tokens, to see if they use their label."""
+    """For `leaked-label`, the predictions at one position were differentiated with respect to the embedded input
+    tokens, to see whether they use their own label."""
 
     graph: PassGraph
     position: int
     sequences: int
     leaking: int
-    """This tells how many of the sequences' predictions depend on the token that is their label."""
+    """This many of the sequences' predictions depend on the token that is their label."""
     share: float
     """This is that token's share of the gradient on its sequence, in the median over the sequences."""
     is_pooled: bool = False
@@ -88,7 +100,7 @@ class Split(NamedTuple):
 
 
 class SamplesTested(NamedTuple):
-    """This measurement shows whether the prediction for one sample depends on the inputs of the others."""
+    """For `mixed-samples`, this shows whether the prediction for one sample depends on the inputs of the others."""
 
     graph: PassGraph
     splits: tuple[Split, ...]
@@ -110,15 +122,15 @@ class Rows(NamedTuple):
 
 
 class RowsTested(NamedTuple):
-    """This measurement shows which rows of the batch get any gradient from the loss."""
+    """For `unused-samples`, this shows which rows of the batch get any gradient from the loss."""
 
     graph: PassGraph
     rows: tuple[tuple[Rows, ...], ...]
     """For each first layer that got any gradient, this has the rows along each of its leading axes."""
 
 
-class Slope(NamedTuple):
-    """The derivative at one input element is given as backward claims it, and by finite differences on either side."""
+class Derivative(NamedTuple):
+    """This is the derivative at one input element: as backward claims it, and by finite differences on either side."""
 
     claimed: float
     left: float
@@ -126,11 +138,11 @@ class Slope(NamedTuple):
 
 
 class InputTested(NamedTuple):
-    """The derivatives by one input of a custom Function were measured at a few of its elements."""
+    """The derivatives with respect to one input of a custom Function were measured at a few of its elements."""
 
     position: int
-    """This is its place among the arguments of `apply`, from 0."""
-    slopes: tuple[Slope, ...]
+    """This is its index among the arguments of `apply`, from 0."""
+    derivatives: tuple[Derivative, ...]
     noise: float
     """Rounding can move a measured derivative by this much."""
     is_withheld: bool
@@ -140,7 +152,7 @@ class InputTested(NamedTuple):
 
 
 class BackwardTested(NamedTuple):
-    """A custom Function was run again on a copy of real inputs."""
+    """For `wrong-backward`, a custom `autograd.Function` was run again on a copy of real inputs."""
 
     name: str
     site: Site

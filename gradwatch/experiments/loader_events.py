@@ -1,7 +1,8 @@
 """This module defines what `gradwatch check` has seen of the program's `DataLoader`s, as plain data.
 
-`observe/loader_passes.py` fills it in, and the rules on dropped, leaked and repeated samples read it. So does
-`run/seen_data.py`, for the report's lines on the data.
+A *pass* here is one iteration over a loader, such as an epoch or an evaluation. `observe/loader_passes.py` fills a
+`LoaderPass` in for each, and the rules on dropped, leaked and repeated samples read them. So does `run/seen_data.py`,
+for the report's lines on the data.
 """
 
 from __future__ import annotations
@@ -29,7 +30,9 @@ class LoaderPass:
     """One iteration over a loader is sent to the rules as it begins, and is filled in as its batches come."""
 
     site: Site
+    """This is the line that iterates over the loader."""
     began: Moment
+    """This gives the training step at which the iteration began."""
     source: Hashable
     """This key is equal for passes over the same samples."""
     size: int | None
@@ -41,8 +44,9 @@ class LoaderPass:
     is_fixed: bool
     """This tells whether the data set only indexes tensors, and so gives the same row every time."""
     is_shuffled: bool | None
+    """This is `None` where the sampler does not show it."""
     drawn: int | None
-    """The sampler gives this many samples in one pass."""
+    """The sampler yields this many samples in one pass, before `drop_last`. It is `None` if that is not known."""
     batch_size: int | None
     drops_last: bool
     workers: int
@@ -53,6 +57,7 @@ class LoaderPass:
     count: int = 0
     """This counts all batches so far."""
     has_ended: bool = False
+    """This tells whether the loader was iterated to its end."""
     trains: set[Optimizer | None] = field(default_factory=set)
     """This holds the optimizers that have applied its gradients. `None` stands for updates by hand."""
     evaluates: set[Optimizer | None] = field(default_factory=set)
@@ -64,7 +69,7 @@ class LoaderPass:
     width: int = 0
     """A row holds this many numbers."""
     losses: list[bytes] = field(default_factory=list)
-    """This holds its first few losses under `DistributedDataParallel`."""
+    """These are the bytes of its first few losses under `DistributedDataParallel`, for comparing the ranks."""
     is_replicated: bool = False
     """This tells whether it has fed a model under `DistributedDataParallel`."""
 

@@ -1,7 +1,9 @@
 """This module works out how many of an evaluation's samples belong to the training set, and how many surely do not.
 
 The rules `leaked-samples` and `dropped-samples`, and the report's summary of the data, use it. A `LoaderPass` is one
-iteration over a loader.
+iteration over a `DataLoader`. Its `members` are the samples that its sampler draws from, where those are known, and
+`is_part` says that a list of indices chose them. Its `rows` are those of its first batches, each as a `digest`, or
+hash, of its values. `trains` and `evaluates` hold the optimizers whose models it trained or evaluated.
 """
 
 from __future__ import annotations
@@ -30,22 +32,28 @@ class Overlap(NamedTuple):
 
 
 def training_for(evaluation: LoaderPass, passes: Sequence[LoaderPass]) -> list[LoaderPass]:
-    """Give the earlier passes that trained the evaluated model. A new optimizer starts afresh, as each fold does."""
+    """Return the earlier passes that trained the evaluated model. A new optimizer starts afresh, as each fold does."""
     earlier = passes[: passes.index(evaluation)]
     return [other for other in earlier if not other.trains.isdisjoint(evaluation.evaluates)]
 
 
 def overlap(evaluation: LoaderPass, training: Sequence[LoaderPass]) -> Overlap | None:
-    """Compare by the samplers' indices where they choose from the same data sets, and otherwise by the rows seen."""
+    """Compare by the samplers' indices where they choose from the same data sets, and otherwise by the rows seen.
+
+    Return `None` if there is no training, or there are no rows to compare.
+    """
     if not training:
         return None
     sources = list({other.source: other for other in training}.values())
     if evaluation.members and all(other.members for other in sources):
         trained = frozenset[Sample]().union(*(other.members or () for other in sources))
-        shared, is_part = len(evaluation.members & trained), any(other.is_part for other in (evaluation, *sources))
+        shared = len(evaluation.members & trained)
+        is_part = any(other.is_part for other in (evaluation, *sources))
         if shared and (is_part or evaluation.members == trained):
             size = len(evaluation.members)
-            return Overlap(size, shared, size - shared, shared == len(trained), True)
+            return Overlap(
+                size, shared, held_out=size - shared, covers_training=shared == len(trained), is_by_index=True
+            )
     return _by_rows(evaluation, training, sources)
 
 
@@ -54,15 +62,17 @@ def _by_rows(evaluation: LoaderPass, training: Sequence[LoaderPass], sources: li
     digests: defaultdict[Sample | None, list[int]] = defaultdict(list)
     for row in (row for other in training for row in other.rows):
         digests[row.sample].append(row.digest)
-    known = {digest for seen in digests.values() for digest in seen}
-    if not (rows := {row.digest for row in evaluation.rows}) or not known:
+    trained = {digest for of_sample in digests.values() for digest in of_sample}
+    rows = {row.digest for row in evaluation.rows}
+    if not rows or not trained:
         return None
-    shared = len(rows & known)
-    repeats = [len(set(seen)) == 1 for seen in digests.values() if len(seen) > 1]
+    shared = len(rows & trained)
+    are_repeats_equal = [len(set(of_sample)) == 1 for of_sample in digests.values() if len(of_sample) > 1]
     # With augmentation, or before the whole training set has been seen, a row that matches none may still be of it.
-    is_steady = all(other.is_fixed for other in sources) or (bool(repeats) and all(repeats))
-    is_distinct = len(known) >= _DISTINCT * len(digests) and len(rows) >= _DISTINCT * len(evaluation.rows)
+    is_steady = all(other.is_fixed for other in sources) or (bool(are_repeats_equal) and all(are_repeats_equal))
+    is_distinct = len(trained) >= _DISTINCT * len(digests) and len(rows) >= _DISTINCT * len(evaluation.rows)
     if None in digests or not (is_steady and is_distinct) or any(other.size is None for other in sources):
-        return Overlap(len(rows), shared, 0, False, False)
+        return Overlap(len(rows), shared, held_out=0, covers_training=False, is_by_index=False)
     unseen = max(sum(other.size or 0 for other in sources) - len(digests), 0)
-    return Overlap(len(rows), shared, max(len(rows) - shared - unseen, 0), shared == len(known), False)
+    held_out = max(len(rows) - shared - unseen, 0)
+    return Overlap(len(rows), shared, held_out, covers_training=shared == len(trained), is_by_index=False)

@@ -90,7 +90,7 @@ class Experiments(Extension):
         experiments = []
         for rule in rules:
             if isinstance(outcomes := getattr(rule, "outcomes", None), Outcomes):
-                trials = outcomes.by_place.values()
+                trials = outcomes.by_line.values()
                 experiments += [
                     Experiment(rule.name, trial.outcome, trial.detail, locate(trial.site)) for trial in trials
                 ]

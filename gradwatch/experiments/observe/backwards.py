@@ -1,7 +1,13 @@
 """This module collects real inputs of the program's custom `autograd.Function`s, to test their backward on.
 
-It copies the arguments of a few calls. Once the watch has ended, `slopes.py` runs each Function on those copies and
-compares its backward with finite differences. The rule `wrong-backward` judges the result.
+It is one of the experiments of `gradwatch check`, and copies the arguments of a few calls while the program runs. Once
+the watch has ended, the caller runs what `late_work` returns: `finite_differences.py` runs each Function on those
+copies, and compares its backward with finite differences. The result is sent as `BackwardTested`, or as `NotRun` with a
+reason, to the rule `wrong-backward`.
+
+A *dry run* is a short run by `gradwatch check` whose results nobody keeps. `Rerun` says what kind of run this is:
+`NEVER` for one whose results count, `AFTER_THE_END` for a dry run, and `AT_ONCE` for a second dry run that is made only
+for other experiments.
 """
 
 from __future__ import annotations
@@ -17,7 +23,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.experiments.events import NEEDS_DRY_RUN, WRONG_BACKWARD, BackwardTested, NotRun, Rerun
-from gradwatch.experiments.observe import safety, slopes
+from gradwatch.experiments.observe import finite_differences, safety
 from gradwatch.experiments.observe.safety import CannotRun
 from gradwatch.model.events import Moment
 from gradwatch.model.subjects import Site
@@ -31,7 +37,7 @@ from gradwatch.observe.tracking.running import RunningPass
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
-_CALLS = (1, 5, 20)
+_TESTED_CALLS = (1, 5, 20)
 """These calls of each Function are tested. The first may have special inputs, such as a layer of zeros."""
 _MOST_ELEMENTS = 1 << 22
 _MOST_FUNCTIONS = 32
@@ -48,7 +54,10 @@ class _FunctionCall(NamedTuple):
 
 
 class CustomBackwards(Probe):
-    """This probe (see `observe/probes/probe.py`) notices the calls of custom Functions, and keeps a few to test."""
+    """This class notices the calls of custom Functions, and keeps a few to test.
+
+    It is a *probe*: the observer calls its `before_backward` on sampled steps, and for each new graph.
+    """
 
     active_on = (Trigger.NEW_GRAPH, Trigger.SAMPLED_STEP)
     needed_by_rules = (WRONG_BACKWARD,)
@@ -62,11 +71,9 @@ class CustomBackwards(Probe):
         self._calls: list[_FunctionCall] = []
         self._used: dict[object, set[int]] = {}
         """For each backward, this holds the results of its Function that a loss was seen to be made from."""
-        self._listens_from: int | None = None
-        """This is autograd's sequence number from when `start` was called.
-
-        It becomes `None` once a call has been noticed.
-        """
+        self._unnoticed_since: int | None = None
+        """This is autograd's sequence number at `start`, until a call has been noticed, and then `None`. A custom node
+        with a later number shows that the patch does not work in this version of torch."""
 
     def start(self) -> None:
         """Begin to notice the calls of custom Functions, except in a second dry run, since the first has tested them.
@@ -75,8 +82,9 @@ class CustomBackwards(Probe):
         begins. But every version makes the node by calling a Python class, and then looks up `forward`.
         """
         if self._patches is None and self._rerun is not Rerun.AT_ONCE:
-            self._patches, notice = Patches(), self.observer.guard(self._applying)
-            self._listens_from = private.next_sequence_number()
+            self._patches = Patches()
+            notice = self.observer.guard(self._on_node_made)  # `guard` keeps our own errors from reaching the program
+            self._unnoticed_since = private.next_sequence_number()
 
             @uncompiled
             def make_node(node: Node) -> None:
@@ -93,48 +101,52 @@ class CustomBackwards(Probe):
         edges += [(value.grad_fn, value.output_nr) for value in running.call.outputs if isinstance(value, Tensor)]
         for node, index in edges:
             if private.is_custom(node):
-                if (code := slopes.backward_code(private.function_of(node))) in self._counts:
+                if (code := finite_differences.backward_code(private.function_of(node))) in self._counts:
                     self._used.setdefault(code, set()).add(index)
-                elif self._listens_from is not None and private.sequence_number(node) >= self._listens_from:
+                elif self._unnoticed_since is not None and private.sequence_number(node) >= self._unnoticed_since:
                     reason = availability.lacking("applies custom Functions in a way that gradwatch cannot see")
                     self.observer.watch.lose(self.needed_by_rules, reason)
 
-    def _applying(self, node: Node, frame: FrameType) -> None:
+    def _on_node_made(self, node: Node, frame: FrameType) -> None:
         """Arrange to see the arguments of the call that has just made this node, if it may be one to test."""
-        self._listens_from = None
+        self._unnoticed_since = None
         if not torch.is_grad_enabled() or private.is_in_backward() or not private.is_custom(node):
             return
         function = private.function_of(node)
-        code = slopes.backward_code(function)
-        if code is None or author(code.co_filename) not in (Author.USER, Author.LIBRARY) or private.is_intercepted():
-            return
+        code = finite_differences.backward_code(function)
+        if code is None or author(code.co_filename) not in (Author.USER, Author.LIBRARY):
+            return  # PyTorch's own Functions are not tested
+        if private.is_intercepted():
+            return  # a dispatch mode or a tracer would see our copies
         if code not in self._counts and len(self._counts) >= _MOST_FUNCTIONS:
             return
-        if self._counts[code] < _CALLS[-1]:
+        if self._counts[code] < _TESTED_CALLS[-1]:
             site = site_of(frame)
             _intercept_next_forward(
-                function, node, self.observer.guard(lambda given: self._applied(function, site, given))
+                function, node, self.observer.guard(lambda arguments: self._on_forward(function, site, arguments))
             )
 
-    def _applied(self, function: Any, site: Site, arguments: Sequence[Any]) -> None:
+    def _on_forward(self, function: Any, site: Site, arguments: Sequence[Any]) -> None:
         """Count a call, and copy its arguments if it is one to test."""
         tensors = [value for value in arguments if isinstance(value, Tensor)]
         if not any(value.requires_grad for value in tensors):
             return
-        code = slopes.backward_code(function)
+        code = finite_differences.backward_code(function)
         self._counts[code] += 1  # by its code, since a factory may make a class for each call
-        if self._counts[code] in _CALLS:
+        if self._counts[code] in _TESTED_CALLS:
             try:
                 _check_testable(function, arguments, tensors)
-                copies = [slopes.copy(value) if isinstance(value, Tensor) else value for value in arguments]
+                copies = [finite_differences.copy(value) if isinstance(value, Tensor) else value for value in arguments]
                 self._calls.append(_FunctionCall(function, copies, site, self.observer.now()))
             except CannotRun as reason:
-                self.observer.emit(NotRun(WRONG_BACKWARD, site, f"`{slopes.name_of(function)}` {reason}"))
+                name = finite_differences.name_of(function)
+                self.observer.emit(NotRun(WRONG_BACKWARD, site, f"`{name}` {reason}"))
 
     def late_work(self) -> list[Callable[[], None]]:
-        """Give the experiments that have waited for the watch to end.
+        """Return the tests of the kept calls, to be run now that the watch has ended.
 
-        Outside a dry run there are none while another thread runs the user's code.
+        Outside a dry run there are none while another thread runs the user's code, since a test rewinds the random
+        generators.
         """
         calls, self._calls = self._calls, []
         for call in calls:  # each counts as skipped until the result of its test replaces that
@@ -145,7 +157,7 @@ class CustomBackwards(Probe):
 
     def _test_and_emit(self, call: _FunctionCall) -> None:
         with private.without_torch_function():
-            self.observer.emit(_test(call, self._used.get(slopes.backward_code(call.function))))
+            self.observer.emit(_measure_call(call, self._used.get(finite_differences.backward_code(call.function))))
 
     def close(self) -> None:
         if self._patches:
@@ -155,14 +167,16 @@ class CustomBackwards(Probe):
 
 def _intercept_next_forward(function: Any, node: Node, notice: Callable[[Sequence[Any]], object]) -> None:
     """Wrap the Function's `forward` for one call, so that `notice` sees the arguments first."""
-    original, patches, key = function.forward, Patches(), id(node)
+    original = function.forward
+    patches = Patches()
+    node_id = id(node)
 
     @wraps(original)
     @uncompiled
     def forward(*args: Any, **kwargs: Any) -> Any:
         patches.undo()
         if not kwargs:  # with a `setup_context`, `forward` is not given the node
-            notice(args[1:] if args and id(args[0]) == key else args)
+            notice(args[1:] if args and id(args[0]) == node_id else args)
         try:
             return original(*args, **kwargs)
         except BaseException as error:
@@ -177,7 +191,7 @@ def _check_testable(function: Any, arguments: Sequence[Any], tensors: list[Tenso
     if safety.is_distributed():
         raise CannotRun("could wait for another rank")
     others = (
-        value for given in arguments for value in private.operator_options(given) if not isinstance(value, Tensor)
+        value for argument in arguments for value in private.operator_options(argument) if not isinstance(value, Tensor)
     )
     flat = (item for value in others for item in (value if type(value) in (tuple, list) else (value,)))
     if safety.runs_a_pass(function) or not all(type(value) in _PLAIN for value in flat):
@@ -188,11 +202,12 @@ def _check_testable(function: Any, arguments: Sequence[Any], tensors: list[Tenso
         raise CannotRun(f"takes more than {_MOST_ELEMENTS:,} elements")
 
 
-def _test(call: _FunctionCall, used: set[int] | None) -> BackwardTested | NotRun:
+def _measure_call(call: _FunctionCall, used: set[int] | None) -> BackwardTested | NotRun:
     """Measure one kept call, and return the result or the reason why there is none."""
-    code, name = slopes.backward_code(call.function), slopes.name_of(call.function)
+    code = finite_differences.backward_code(call.function)
+    name = finite_differences.name_of(call.function)
     try:
-        measured = slopes.measure(call.function, call.arguments, used)
+        measured = finite_differences.measure(call.function, call.arguments, used)
     except CannotRun as reason:
         return NotRun(WRONG_BACKWARD, call.site, f"`{name}` {reason}")
     except (MemoryError, torch.OutOfMemoryError):

@@ -25,21 +25,26 @@ from gradwatch.observe.tracking.running import RunningPass
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
-_MOST_FIELDS, _MOST_CLASSES, _CLASSES_SHOWN, _MOST_BATCHES = 8, 1000, 5, 512
+_MOST_FIELDS = 8
+_MOST_CLASSES = 1000
+_CLASSES_SHOWN = 5
+_MOST_BATCHES = 512
 _IGNORED = -100
 _TOKENS_SHOWN = 60
 
 
 def fields_of(data: object) -> dict[str, Any]:
-    """Give the batch's dense tensors as arrays, by their keys or their places in it."""
-    found = [(path, tensor) for path, tensor in containers.tensors_in(data, _MOST_FIELDS) if values.is_ordinary(tensor)]
-    found = [
+    """Return the batch's dense tensors as arrays, by their keys or their indices in it."""
+    tensors = [
+        (path, tensor) for path, tensor in containers.tensors_in(data, _MOST_FIELDS) if values.is_ordinary(tensor)
+    ]
+    tensors = [
         (path, tensor)
-        for path, tensor in found
+        for path, tensor in tensors
         if devices.has_values(tensor) and tensor.numel() and not tensor.is_complex()
     ][:_MOST_FIELDS]
-    names = ("".join(f"[{key}]" if type(key) is int else f".{key}" for key in path).lstrip(".") for path, _ in found)
-    return {name or "batch": reading.array(tensor) for name, (_, tensor) in zip(names, found)}
+    names = ("".join(f"[{key}]" if type(key) is int else f".{key}" for key in path).lstrip(".") for path, _ in tensors)
+    return {name or "batch": reading.array(tensor) for name, (_, tensor) in zip(names, tensors)}
 
 
 @dataclass
@@ -59,12 +64,15 @@ class _Field:
     def add(self, array: Any) -> None:
         """Take in one batch's values. Integers with one for each row are also counted as classes."""
         finite = array[np.isfinite(array)]
-        self.count, self.nonfinite = self.count + finite.size, self.nonfinite + array.size - finite.size
+        self.count += finite.size
+        self.nonfinite += array.size - finite.size
         if finite.size:
-            self.low, self.high = min(self.low, float(finite.min())), max(self.high, float(finite.max()))
+            self.low = min(self.low, float(finite.min()))
+            self.high = max(self.high, float(finite.max()))
             self.total += float(finite.sum(dtype=float))
             self.squares += float(np.square(finite, dtype=float).sum())
-        if array.dtype.kind in "biu" and array.size == len(np.atleast_1d(array)) and len(self.classes) < _MOST_CLASSES:
+        is_one_integer_per_row = array.dtype.kind in "biu" and array.size == len(np.atleast_1d(array))
+        if is_one_integer_per_row and len(self.classes) < _MOST_CLASSES:
             self.classes.update(map(int, array.reshape(-1)))
 
     def describe(self) -> str:
@@ -85,6 +93,25 @@ class _Field:
         return f"from {self.low:.3g} to {self.high:.3g}, mean {mean:.3g}, std {spread:.3g}{broken}"
 
 
+@dataclass
+class _TokenCounts:
+    """These are the running counts for a language model's batches."""
+
+    tokens: int = 0
+    padding: int = 0
+    """Of the input `tokens`, the attention mask hides this many."""
+    labels: int = 0
+    trained: int = 0
+    """Of the `labels`, this many are not ignored."""
+    sequences: int = 0
+    """The end token has been looked for in this many sequences."""
+    ends: int = 0
+    trained_ends: int = 0
+    """The end token was found `ends` times in the inputs, and `trained_ends` times in the trained labels."""
+    lost_as_padding: int = 0
+    """In this many sequences it follows trained text, and is also the pad token."""
+
+
 class BatchFacts:
     """The facts about one dataset's batches are gathered here.
 
@@ -96,12 +123,13 @@ class BatchFacts:
         self._fields: dict[str, _Field] = {}
         self._batches = 0
         self._uncounted: list[tuple[Any, Any, Any]] = []
+        """For each batch since the last backward pass, this has its tokens, which of them are trained, and its
+        attention mask or `None`."""
         self._sample: tuple[list[int], list[bool]] | None = None
+        """These are the tokens of one sequence, and whether each is trained."""
         self._tokenizer: Any = None
         self._end_token: int | None = None
-        self._tally: Counter[str] = Counter()
-        """These are the running counts. `padding` is out of `tokens`, and `trained` out of `labels`. `ends` counts the
-        end token in the inputs, and `trained_ends` in the labels. `after_trained` sums up `_lost_as_padding`."""
+        self._counts = _TokenCounts()
 
     def add(self, fields: dict[str, Any], batch: Batch, collate: object) -> None:
         """Take in one batch, given as arrays by name. The tokenizer is looked for in the `collate` function."""
@@ -110,17 +138,19 @@ class BatchFacts:
             return
         types = [str(tensor.dtype).removeprefix("torch.") for _, tensor in batch.tensors]
         with np.errstate(all="ignore"):
-            for place, (name, array) in enumerate(fields.items()):
-                dtype = types[place] if len(types) == len(fields) else array.dtype.name
+            for index, (name, array) in enumerate(fields.items()):
+                dtype = types[index] if len(types) == len(fields) else array.dtype.name
                 self._fields.setdefault(name, _Field(dtype, array.shape)).add(array)
         tokens, labels, mask = (fields.get(name) for name in ("input_ids", "labels", "attention_mask"))
         if tokens is None or mask is None or mask.shape != tokens.shape:
             mask = None
         else:
-            self._tally.update(padding=int((mask == 0).sum()), tokens=mask.size)
+            self._counts.padding += int((mask == 0).sum())
+            self._counts.tokens += mask.size
         if tokens is not None and labels is not None and labels.shape == tokens.shape and labels.ndim == 2:
             is_trained = labels != _IGNORED
-            self._tally.update(trained=int(is_trained.sum()), labels=labels.size)
+            self._counts.trained += int(is_trained.sum())
+            self._counts.labels += labels.size
             if (labels == tokens)[is_trained].all():  # they are the text itself, which the model shifts
                 self._uncounted.append((tokens, is_trained, mask))
                 shown = slice(None) if mask is None else mask[0] != 0
@@ -128,8 +158,12 @@ class BatchFacts:
                 self._tokenizer = self._tokenizer or _tokenizer_in([collate])
 
     def trained_on(self, running: RunningPass, observer: Observer) -> EndTokenCounted | None:
-        """Count the end token in the batches since the last backward pass, and return the totals if it is known."""
-        if self._uncounted and not self._tally["sequences"]:
+        """Count the end token in the batches since the last backward pass, and return the totals.
+
+        Return `None` if there were no such batches, or the end token is not known.
+        """
+        counts = self._counts
+        if self._uncounted and not counts.sequences:  # look for the tokenizer once, in the variables on the stack
             objects = [value for frame in stack(running.call.frame) for value in variables(frame).values()]
             self._tokenizer = self._tokenizer or _tokenizer_in(objects)
             token = self._tokenizer and self._tokenizer.eos_token_id
@@ -138,21 +172,25 @@ class BatchFacts:
         for tokens, is_trained, mask in batches:
             is_end = tokens == self._end_token
             is_attended = is_end & (False if mask is None else mask != 0)
-            self._tally.update(
-                sequences=len(tokens),
-                ends=int((is_end if mask is None else is_attended).sum()),
-                trained_ends=int((is_end & is_trained).sum()),
-                after_trained=self._lost_as_padding(tokens, is_trained, is_attended),
-            )
+            counts.sequences += len(tokens)
+            counts.ends += int((is_end if mask is None else is_attended).sum())
+            counts.trained_ends += int((is_end & is_trained).sum())
+            counts.lost_as_padding += self._lost_as_padding(tokens, is_trained, is_attended)
         if not batches or self._end_token is None:
             return None
-        if not self._tally["trained_ends"]:  # the program may make other labels than the loader's
-            taken = _labels_in_losses(running)
-            self._tally.update(trained_ends=sum(int((labels == self._end_token).sum()) for labels in taken))
-            if not taken:
-                self._tally["after_trained"] = 0
-        counts = (self._tally[key] for key in ("sequences", "after_trained", "ends", "trained_ends"))
-        return EndTokenCounted(running.shape.site, self._end_token, *counts)
+        if not counts.trained_ends:  # the program may make other labels than the loader's
+            loss_labels = _labels_in_losses(running)
+            counts.trained_ends += sum(int((labels == self._end_token).sum()) for labels in loss_labels)
+            if not loss_labels:  # what the loss was really given is not known
+                counts.lost_as_padding = 0
+        return EndTokenCounted(
+            running.shape.site,
+            self._end_token,
+            counts.sequences,
+            counts.lost_as_padding,
+            counts.ends,
+            counts.trained_ends,
+        )
 
     def _lost_as_padding(self, tokens: Any, is_trained: Any, is_end: Any) -> int:
         """Count the sequences in which an end token that is also the pad token follows trained text.
@@ -165,23 +203,21 @@ class BatchFacts:
         return int((is_end[:, 2:] & is_text[:, 1:-1] & is_trained[:, :-2]).any(1).sum())
 
     def lines(self) -> tuple[tuple[str, str], ...]:
-        """Give each field's name with a phrase about it."""
-        phrases = {name: f"{seen.dtype} {seen.shape}; {seen.describe()}" for name, seen in self._fields.items()}
-        tally = self._tally
-        if tally["tokens"]:
+        """Return each field's name with a phrase about it."""
+        phrases = {name: f"{stats.dtype} {stats.shape}; {stats.describe()}" for name, stats in self._fields.items()}
+        counts = self._counts
+        if counts.tokens:
             tokens = self._fields["input_ids"]
-            phrases["input_ids"] = f"{tokens.dtype} {tokens.shape}; {tally['padding'] / tally['tokens']:.0%} padding"
+            phrases["input_ids"] = f"{tokens.dtype} {tokens.shape}; {counts.padding / counts.tokens:.0%} padding"
             del phrases["attention_mask"]
-        if tally["labels"]:
-            phrases["labels"] = f"{tally['trained'] / tally['labels']:.0%} trained"
+        if counts.labels:
+            phrases["labels"] = f"{counts.trained / counts.labels:.0%} trained"
             if self._end_token is not None:
-                phrases["labels"] += (
-                    f"; the end token {tally['trained_ends']:,} times in {tally['sequences']:,} sequences"
-                )
+                phrases["labels"] += f"; the end token {counts.trained_ends:,} times in {counts.sequences:,} sequences"
         return tuple(phrases.items())
 
     def decoded_sample(self) -> str:
-        """Give the end of one sample with its trained tokens between « and », or an empty string."""
+        """Return the end of one sample with its trained tokens between « and », or an empty string."""
         if not (self._sample and self._tokenizer):
             return ""
         pairs = list(zip(*self._sample))
@@ -192,22 +228,23 @@ class BatchFacts:
 
 
 def _labels_in_losses(running: RunningPass) -> list[Any]:
-    """Give the labels that the graph's classification losses have kept."""
+    """Return the labels that the graph's classification losses have kept."""
     kept = (saved_operand(node, "target") for node in running.graph.nodes if type(node).__name__.startswith("NllLoss"))
     return [reading.array(labels) for labels in kept if labels is not None and devices.has_values(labels)]
 
 
 def _tokenizer_in(objects: list[Any]) -> Any:
-    """Find the one Transformers tokenizer among these objects and their attributes."""
+    """Return the Transformers tokenizer among these objects and their attributes, or `None` unless there is just
+    one."""
     members = [
         member
         for value in objects
         if not isinstance(value, list | tuple | dict)
         for _, member in containers.items_of(value) or ()
     ]
-    found = {
+    tokenizers = {
         id(value): value
         for value in (*objects, *members)
         if any(kind.__name__ == "PreTrainedTokenizerBase" for kind in type(value).__mro__)
     }
-    return found.popitem()[1] if len(found) == 1 else None
+    return tokenizers.popitem()[1] if len(tokenizers) == 1 else None

@@ -1,8 +1,9 @@
 """This module finds the operations at which a model mixes its samples, or lets a position see later ones.
 
-It watches an extra backward pass (see `extra_passes.py`) that starts from a few samples or positions. A *crossing* is
-an operation whose result has gradient only at those, while its operand has some elsewhere: *stray* gradient. A
-statistic over the samples, such as a mean, is meant, and counts as no crossing.
+The experiments of `gradwatch check` use it to choose the line to blame. It watches an extra backward pass (see
+`extra_passes.py`) that starts from a few *seeded* samples or positions. A *crossing* is an operation whose result has
+gradient only at those, while its operand has some elsewhere: *stray* gradient. A statistic over the samples, such as a
+mean, is meant, and counts as no crossing. An `Op` is a node of the autograd graph.
 """
 
 from __future__ import annotations
@@ -32,9 +33,13 @@ class Crossings:
         self.found: list[Crossing] = []
         self.has_statistics = False
         """This is true if a statistic of the batch, such as a mean, was met. That is meant, and so it is held fixed."""
-        self._graph, self._size, self._allowed, self._is_time = graph, size, set(allowed), is_time
+        self._graph = graph
+        self._size = size
+        self._allowed = set(allowed)
+        self._is_time = is_time
         self._axis: int | None = None
-        """This is the axis of the samples in the current operation's result, where that is as it should be."""
+        """This is the axis of samples or of time in the current operation's result. It is `None` unless one was found
+        that has no stray gradient."""
 
     def arrive(self, op: Op, grads: Grads) -> Grads:
         """Check the gradient of an operation's result. If it is stray already, the sum of several paths has done it."""
@@ -44,25 +49,32 @@ class Crossings:
         self._axis, stray = self._good_and_stray_axis(grads[0])
         if stray is None:
             return grads
-        # No one operation has done it: the sum of several ways has, as in `x + x[order]`.
+        # No one operation has done it: the sum of several paths has, as in `x + x[order]`.
         users = self._graph.users(op) or [op]
         module = users[0].module if len({user.module for user in users}) == 1 else ""
-        self.found.append(Crossing(Op("Add", op.shapes, users[0].order, users[0].site, module), op.shape, False))
+        implied_sum = Op("Add", op.shapes, users[0].order, users[0].site, module)
+        self.found.append(Crossing(implied_sum, op.shape, is_direct=False))
         return [self._without_stray(grads[0], stray)]
 
     def leave(self, op: Op, grad: Tensor) -> Tensor | None:
         """Check the gradient that an operation passes to an operand, and note a crossing if it is stray."""
-        if (stray := self._good_and_stray_axis(grad)[1]) is None:
+        _, stray = self._good_and_stray_axis(grad)
+        if stray is None:
             return grad
         if not self._is_time and op.name in _STATISTICS and _reduces(op, stray):
             self.has_statistics = True
             return None
-        self.found.append(Crossing(op, tuple(grad.shape), self._axis is not None))
-        is_same = self._axis is not None and grad.shape[self._axis : self._axis + 1] == (self._size,)
-        return self._without_stray(grad, self._axis if is_same and self._axis is not None else stray)
+        self.found.append(Crossing(op, tuple(grad.shape), is_direct=self._axis is not None))
+        if self._axis is not None and grad.shape[self._axis : self._axis + 1] == (self._size,):
+            stray = self._axis  # several axes may have this size, so prefer the one that the result has
+        return self._without_stray(grad, stray)
 
     def _good_and_stray_axis(self, grad: Tensor) -> tuple[int | None, int | None]:
-        """Return an axis of the right size without stray gradient, or else, as the second value, one that has some."""
+        """Return `(axis, None)` for an axis of the right size without stray gradient, or else `(None, axis)` for one
+        that has some.
+
+        Return `(None, None)` if no axis has the right size, or if the samples are kept apart on a flattened axis.
+        """
         if self._is_time:
             axes = [axis for axis, size in enumerate(grad.shape) if size == self._size and grad.ndim > 2]
         else:  # the last axis holds features, and any other may hold the samples flattened with something else
@@ -70,15 +82,17 @@ class Crossings:
         exact = [axis for axis in axes if grad.shape[axis] == self._size]
         if not exact or not grad.numel():
             return None, None
-        sizes = magnitude(grad)
+        magnitudes = magnitude(grad)
         for axis in sorted(axes, key=lambda axis: axis not in exact):
-            indexes, repeats = reached(sizes, axis), grad.shape[axis] // self._size
+            indexes, repeats = reached(magnitudes, axis), grad.shape[axis] // self._size
             if self._is_time:
                 if indexes <= self._allowed:
                     return axis, None
             elif keeps_apart(indexes, self._allowed, repeats):
-                return axis if repeats == 1 else None, None
-        return None, exact[0] if grad.ndim > 1 else None  # a vector may be one of features
+                return (axis, None) if repeats == 1 else (None, None)
+        if grad.ndim == 1:  # a vector may be one of features
+            return None, None
+        return None, exact[0]
 
     def _without_stray(self, grad: Tensor, axis: int) -> Tensor:
         stray = torch.tensor([index for index in range(self._size) if index not in self._allowed], device=grad.device)

@@ -1,11 +1,14 @@
-"""This module runs the experiments that ask what depends on what, just before a few early backward passes.
+"""This module runs the experiments of `gradwatch check` that ask what depends on what, just before a few early backward
+passes.
 
 Each makes an extra backward pass of its own (see `extra_passes.py`), and reads the gradient at the *first layers*,
 which take the data. They test whether a prediction uses its label (`future.py`), whether it uses other samples
-(`samples.py`), and whether some rows of the batch get no gradient. The rules judge the results.
+(`samples.py`), and whether some rows of the batch get no gradient. Each result, or a `NotRun` with a reason, is sent to
+the rule of the experiment's name.
 
-An experiment that would run the program's own code again, as through a custom Function, is put off. A dry run makes it
-after its end, on the pass at which it was stopped, and a second dry run makes it at once.
+An experiment that would run the program's own code again, as through a custom Function, is put off. It is made only in
+a *dry run*, a short run whose results nobody keeps. The first dry run (`Rerun.AFTER_THE_END`) makes it after its end,
+on the pass at which it was stopped, and a second (`Rerun.AT_ONCE`) makes it at once.
 """
 
 from __future__ import annotations
@@ -52,7 +55,11 @@ class _PreparedPass(NamedTuple):
 
 
 class Dependence(Probe):
-    """This probe (see `observe/probes/probe.py`) stays on until each `backward()` line has had its tested passes."""
+    """This class runs the experiments on the passes of each `backward()` line that `TESTED_PASSES` lists.
+
+    It is a *probe*: the observer calls it for each new graph, and then for every pass for as long as it keeps itself
+    active.
+    """
 
     active_on = (Trigger.NEW_GRAPH,)
     needed_by_rules = ex.ON_THE_GRAPH
@@ -61,7 +68,7 @@ class Dependence(Probe):
         super().__init__(observer)
         self._rerun = rerun
         self._pass_counts: Counter[Line] = Counter()
-        self._until = 0
+        self._waits_until_pass = 0
         self._put_off: set[Line] = set()
         """This holds the sites whose experiments would run the program's own code."""
         self._kept: _PreparedPass | None = None
@@ -74,23 +81,25 @@ class Dependence(Probe):
             if len(self._pass_counts) >= _MOST_SITES:
                 self.observer.watch.unchecked(f"experiments ran only at the first {_MOST_SITES} calls of `backward()`")
                 return
-            self._until = running.number + _LONGEST_WAIT
+            self._waits_until_pass = running.number + _LONGEST_WAIT
         self._pass_counts[site.file_line] += 1
-        if min(self._pass_counts.values()) < ex.TESTED_PASSES[-1] and running.number < self._until:
+        if min(self._pass_counts.values()) < ex.TESTED_PASSES[-1] and running.number < self._waits_until_pass:
             self.keep_active()
         else:
             self.stop_keeping_active()
         if self._pass_counts[site.file_line] in ex.TESTED_PASSES:
             with self._skipping(site, ex.ON_THE_GRAPH):
-                self._run_or_put_off(self._prepare(running), ex.TESTED_PASSES.index(self._pass_counts[site.file_line]))
+                trial = ex.TESTED_PASSES.index(self._pass_counts[site.file_line])
+                self._run_or_put_off(self._prepare(running), trial)
 
     def _run_or_put_off(self, prepared: _PreparedPass, trial: int) -> None:
         """Run the experiments now, unless they would run the program's own code in a run whose results count."""
         if not prepared.passes.runs_user_code:
-            self._experiment(prepared, trial, ex.ON_THE_GRAPH)
+            self._run_experiments(prepared, trial, ex.ON_THE_GRAPH)
         elif self._rerun is ex.Rerun.AT_ONCE:
             with self._skipping(prepared.graph.site, ex.ON_THE_GRAPH):
-                self._experiment(prepared, trial, ex.ON_THE_GRAPH)
+                self._run_experiments(prepared, trial, ex.ON_THE_GRAPH)
+            # Save the results so far, since the program's code has run twice and it may now fail.
             self.observer.queue.drain()
             self.observer.watch.save_progress()
         else:
@@ -104,20 +113,20 @@ class Dependence(Probe):
                 self._kept = self._prepare(running)
 
     def late_work(self) -> list[Callable[[], None]]:
-        """Give the experiments that have waited for the watch to end."""
+        """Return the experiments that have waited for the watch to end."""
         kept, self._kept = self._kept, None
 
         def experiment(prepared: _PreparedPass) -> None:
             with private.without_torch_function(), self._skipping(prepared.graph.site, ex.ON_THE_GRAPH):
-                self._experiment(prepared, 0, ex.ON_THE_GRAPH)
+                self._run_experiments(prepared, 0, ex.ON_THE_GRAPH)
                 for trial in range(1, len(ex.TESTED_PASSES)):  # one batch is enough to try other positions
-                    self._experiment(prepared, trial, [ex.LEAKED_LABEL])
+                    self._run_experiments(prepared, trial, [ex.LEAKED_LABEL])
 
         return [] if kept is None else [functools.partial(experiment, kept)]
 
     @contextmanager
     def _skipping(self, site: Site, names: Collection[str]) -> Iterator[None]:
-        """Turn the block's `CannotRun`, or its want of memory, into a skip of these experiments."""
+        """Turn the block's `CannotRun`, or its running out of memory, into a skip of these experiments."""
         try:
             yield
         except (CannotRun, MemoryError, torch.OutOfMemoryError) as error:
@@ -137,30 +146,33 @@ class Dependence(Probe):
         passes = ExtraPasses(graph, nodes, outputs, [op for layer in layers for op in layer.ops])
         return _PreparedPass(graph, passes, layers, outputs, running.call.keeps_graph)
 
-    def _experiment(self, prepared: _PreparedPass, trial: int, names: Collection[str]) -> None:
+    def _run_experiments(self, prepared: _PreparedPass, trial: int, names: Collection[str]) -> None:
         """Run the named experiments, and emit a result or a skip for each. `trial` varies the samples and positions."""
         graph, passes, layers, outputs, keeps_graph = prepared
         device = outputs[0].device
-        trained: dict[Op, Grads] = {}
+        trained: dict[Op, Grads] = {}  # the real loss's gradients, at the first layers and at the terms
         terms = next_tokens.label_terms(graph)
         if is_scalar := len(outputs) == 1 and outputs[0].numel() == 1:
             also = [term.op for term in terms]
             trained = passes.run({graph.roots[0]: _ones(outputs[0], graph.roots[0])}, also=also)
 
+        alignments = next_tokens.find(graph, terms, trained)
+
         def rows() -> ex.RowsTested:
             if not is_scalar or keeps_graph:
                 raise CannotRun("the pass may be only one part of the batch's loss")
-            return _rows(graph, passes, layers, trained)
+            return _measure_rows(graph, passes, layers, trained)
 
         def leaks() -> ex.FutureTested:
-            if not inputs:
+            if not alignments:
                 raise CannotRun(next_tokens.why_none(graph, terms))
-            return future.measure(graph, passes, layers, inputs, trained, trial, device)
+            return future.measure(graph, passes, layers, alignments, trained, trial, device)
 
-        inputs = next_tokens.find(graph, terms, trained)
         measures: dict[str, Callable[[], Event]] = {
             ex.LEAKED_LABEL: leaks,
-            ex.MIXED_SAMPLES: lambda: samples.measure(graph, passes, layers, trial, device, next(iter(inputs), None)),
+            ex.MIXED_SAMPLES: lambda: samples.measure(
+                graph, passes, layers, trial, device, next(iter(alignments), None)
+            ),
             ex.UNUSED_SAMPLES: rows,
         }
         for name in names:
@@ -169,8 +181,10 @@ class Dependence(Probe):
 
 
 def _safe_outputs(running: RunningPass) -> Sequence[Tensor]:
-    """Give the pass's outputs, if it is safe to go through its graph once more."""
-    names, outputs = {kind.__name__ for kind in running.graph.kinds}, running.call.outputs
+    """Return the tensors that the pass starts from. Raise `CannotRun` unless it is safe to go through its graph once
+    more."""
+    names = {kind.__name__ for kind in running.graph.kinds}
+    outputs = running.call.outputs
     if private.COMPILED_NODE in names or running.call.is_compiled or private.is_autograd_compiled():
         raise CannotRun("the graph is compiled")
     if private.REENTRANT_NODE in names:
@@ -196,18 +210,19 @@ def _ones(loss: Tensor, root: Op) -> Grads:
     return [torch.ones_like(loss) if index == loss.output_nr else None for index in range(len(root.shapes))]
 
 
-def _rows(
-    graph: PassGraph, passes: ExtraPasses, layers: Sequence[first_layers.FirstLayer], found: dict[Op, Grads]
+def _measure_rows(
+    graph: PassGraph, passes: ExtraPasses, layers: Sequence[first_layers.FirstLayer], grads_by_op: dict[Op, Grads]
 ) -> ex.RowsTested:
-    """Return which rows get any gradient at each first layer, given the gradients `found` there."""
+    """Return which rows get any gradient at each first layer, given the loss's gradients there."""
     rows = []
     for layer in layers:
-        sizes = layer.sizes(found, passes.nodes)
-        if sizes is not None and sizes.any() and not first_layers.is_shared(graph, layer):
-            each = (
-                ex.Rows(size, frozenset(first_layers.reached(sizes, axis, 0.0))) for axis, size in enumerate(layer.rows)
+        magnitudes = layer.magnitudes(grads_by_op, passes.nodes)
+        if magnitudes is not None and magnitudes.any() and not first_layers.is_shared(graph, layer):
+            axes = (
+                ex.Rows(size, frozenset(first_layers.reached(magnitudes, axis, noise=0.0)))
+                for axis, size in enumerate(layer.rows)
             )
-            rows.append(tuple(each))
+            rows.append(tuple(axes))
     if not rows:
         raise CannotRun("no gradient reaches a batch of two or more inputs")
     return ex.RowsTested(graph, tuple(rows))

@@ -4,6 +4,9 @@ It is autograd's engine that runs hooks, fills `.grad`, reduces between replicas
 called directly does none of that, and we get to see, and may change, the gradient on every edge. The tests of
 `gradwatch check` for leaked labels and for mixed or unused samples are made of these passes. A batch norm mixes the
 samples by design, so its gradient is passed through unchanged.
+
+An `Op` is our copy of one node of the graph, and `nodes` maps it to PyTorch's own. `CannotRun` gives an experiment up,
+with a reason for the report.
 """
 
 from __future__ import annotations
@@ -28,7 +31,7 @@ from gradwatch.observe.private import Node
 
 Grads = list[Tensor | None]
 """This holds one gradient for each result of an operation."""
-_FOREIGN = re.compile("all_?(reduce|gather|to_?all)|reduce_?scatter|c10d|cppnode|cppfunction", re.IGNORECASE)
+_FOREIGN_NODE = re.compile("all_?(reduce|gather|to_?all)|reduce_?scatter|c10d|cppnode|cppfunction", re.IGNORECASE)
 """This matches the names of collectives, and of nodes that an extension has written in C++."""
 _IDENTITIES = (private.MODULE_HOOK_NODE, private.DDP_NODE)
 
@@ -37,10 +40,10 @@ class Visitor(Protocol):
     """A visitor sees every gradient of an extra pass, and may change or drop it."""
 
     def arrive(self, op: Op, grads: Grads) -> Grads:
-        """Give the gradients of the operation's results, as they are to be used."""
+        """Return the gradients of the operation's results, as they are to be used."""
 
     def leave(self, op: Op, grad: Tensor) -> Tensor | None:
-        """Give the gradient of one of its operands, as it is to be passed on."""
+        """Return the gradient of one of its operands, as it is to be passed on."""
 
 
 class _Done(Exception):
@@ -75,8 +78,12 @@ class ExtraPasses:
     def __init__(
         self, graph: PassGraph, nodes: Mapping[Op, Node], outputs: Sequence[Tensor], ends: Collection[Op]
     ) -> None:
-        self.nodes, self._outputs, self._ends = nodes, outputs, set(ends)
+        self.nodes = nodes
+        self._outputs = outputs
+        """These are the tensors on which the program has called `backward()`."""
+        self._ends = set(ends)
         self.order = _top_down(graph, ends)
+        """A pass goes through these operations, in this order."""
         self._members = set(self.order)
         self.runs_user_code = any([_runs_user_code(nodes[op]) for op in self.order])  # a list, so that all are checked
         """This tells whether a pass would run code that is not PyTorch's, whose effects cannot be undone."""
@@ -85,12 +92,12 @@ class ExtraPasses:
         self, start_grads: Mapping[Op, Grads], visitor: Visitor | None = None, also: Collection[Op] = ()
     ) -> dict[Op, Grads]:
         """Run one pass from the given gradients, and return those that reach the results of `ends` and of `also`."""
-        found: dict[Op, Grads] = {}
+        grads_by_op: dict[Op, Grads] = {}
         failures: list[Exception] = []
 
         def work() -> None:
             try:
-                found.update(self._walk(dict(start_grads), visitor, {*self._ends, *also}))
+                grads_by_op.update(self._walk(dict(start_grads), visitor, {*self._ends, *also}))
             except Exception as error:
                 failures.append(error)
 
@@ -106,7 +113,7 @@ class ExtraPasses:
             pass
         if failures:
             raise failures.pop()
-        return found
+        return grads_by_op
 
     def start_at(self, op: Op, index: int, grad: Tensor) -> dict[Op, Grads]:
         """Return the gradients from which `run` starts so as to put `grad` on operand `index` of an operation."""
@@ -116,30 +123,36 @@ class ExtraPasses:
 
     def _walk(self, waiting: dict[Op, Grads], visitor: Visitor | None, wanted: set[Op]) -> dict[Op, Grads]:
         """Call each node that has a gradient waiting, from the loss downwards."""
-        found = {}
+        grads_by_op = {}
         for op in self.order:
             if (grads := waiting.pop(op, None)) is None:
                 continue
             grads = visitor.arrive(op, grads) if visitor else grads
             if op in wanted:
-                found[op] = grads
+                grads_by_op[op] = grads
             if self._members.isdisjoint(op.operands) or all(grad is None for grad in grads):
                 continue
             for index, (operand, grad) in enumerate(zip(op.inputs, self._call(op, grads))):
                 if grad is not None and operand in self._members:
                     self._add(waiting, op, index, grad, visitor)
-        return found
+        return grads_by_op
 
     def _add(self, waiting: dict[Op, Grads], op: Op, index: int, grad: Tensor, visitor: Visitor | None) -> None:
         """Add a gradient to those waiting for an operand. Like the engine, first undo any broadcast and cast it."""
-        (node, result), operand = operands(self.nodes[op])[index], op.inputs[index]
+        node, result = operands(self.nodes[op])[index]  # the operand is result number `result` of `node`
+        operand = op.inputs[index]
         try:
             grad = grad.to_dense().sum_to_size(op.input_shapes[index]).to(private.result_dtype(node, result))
         except RuntimeError as error:
             raise CannotRun(f"the gradient of `{op.name}` does not fit its operand") from error
-        if operand and (kept := visitor.leave(op, grad) if visitor else grad) is not None:
-            grads = waiting[operand] = list(waiting.get(operand) or [None] * len(operand.shapes))
-            grads[result] = kept if (earlier := grads[result]) is None else earlier + kept
+        if operand is None:
+            return
+        kept = visitor.leave(op, grad) if visitor else grad
+        if kept is None:
+            return
+        grads = waiting[operand] = list(waiting.get(operand) or [None] * len(operand.shapes))
+        earlier = grads[result]
+        grads[result] = kept if earlier is None else earlier + kept
 
     def _call(self, op: Op, grads: Grads) -> Sequence[Tensor | None]:
         """Run one node's backward, and return a gradient for each of its operands."""
@@ -149,23 +162,26 @@ class ExtraPasses:
         if is_batch_norm(op):  # it mixes the samples by design
             return grads[:1]
         try:
-            made = _call_custom(op, node, grads) if private.is_custom(node) else node(*grads)
+            returned = _call_custom(op, node, grads) if private.is_custom(node) else node(*grads)
         except own_failure() as error:
             raise CannotRun(f"the backward of `{op.name}` raised {type(error).__name__} in an extra pass") from None
-        return in_operand_order(node, made if isinstance(made, tuple) else (made,))
+        return in_operand_order(node, returned if isinstance(returned, tuple) else (returned,))
 
 
 def _runs_user_code(node: Node) -> bool:
-    """Would calling the node run a custom backward, a checkpoint or a saved-tensor hook?"""
+    """Return whether calling the node would run code that is not PyTorch's own, or a collective.
+
+    That is a custom backward, a checkpoint, a saved-tensor hook or an extension's node. Raise `CannotRun` if the node
+    cannot safely be called an extra time at all.
+    """
     name = type(node).__name__
     is_custom = private.is_custom(node) and name not in _IDENTITIES
-    if is_custom and (
-        safety.runs_a_pass(function := private.function_of(node))
-        or getattr(function, "clear_saved_tensors_on_access", False)
-    ):
-        raise CannotRun(f"the backward of `{function.__name__}` cannot be run twice")
+    if is_custom:
+        function = private.function_of(node)
+        if safety.runs_a_pass(function) or getattr(function, "clear_saved_tensors_on_access", False):
+            raise CannotRun(f"the backward of `{function.__name__}` cannot be run twice")
     has_hooks = any(getattr(hook, "__module__", "") != "torch.autograd.graph" for hook in private.unpack_hooks(node))
-    runs_user_code = is_custom or has_hooks or bool(_FOREIGN.search(name))
+    runs_user_code = is_custom or has_hooks or bool(_FOREIGN_NODE.search(name))
     if runs_user_code and safety.is_distributed():
         raise CannotRun("an extra pass could wait for another rank")
     if any(_is_freed(tensor) for _, tensor in saved_tensors(node)):
@@ -187,39 +203,40 @@ def is_batch_norm(op: Op) -> bool:
 def _call_custom(op: Op, node: Node, grads: Grads) -> tuple[Tensor | None, ...]:
     """Run a custom Function's backward on copies, and turn its gradient for each argument into one for each operand."""
     device = next(grad.device for grad in grads if grad is not None)
-    given = [
+    grad_outputs = [
         torch.zeros(shape, dtype=private.result_dtype(node, index), device=device) if grad is None else grad.clone()
         for index, (grad, shape) in enumerate(zip(grads, op.shapes))
     ]
     try:
-        made = node.apply(*given)
+        returned = node.apply(*grad_outputs)
     except own_failure():
         if not any(grad is None for grad in grads):
             raise
         # A node does not show `set_materialize_grads(False)`, and a result that is no tensor never gets zeros.
-        made = node.apply(*(grad if grad is None else grad.clone() for grad in grads))
-    needed = (
-        grad
-        for grad, is_needed in zip(made if isinstance(made, tuple) else (made,), node.needs_input_grad)
-        if is_needed
-    )
+        returned = node.apply(*(grad if grad is None else grad.clone() for grad in grads))
+    returned = returned if isinstance(returned, tuple) else (returned,)
+    needed = (grad for grad, is_needed in zip(returned, node.needs_input_grad) if is_needed)
     # A copy, since it may be a buffer that the next call fills again.
     copies = iter([None if grad is None else grad.detach().clone() for grad in needed])
     return tuple(next(copies, None) if operand else None for operand in op.inputs)
 
 
 def _top_down(graph: PassGraph, ends: Collection[Op]) -> list[Op]:
-    """Give the operations that depend on these, each before its operands, and otherwise the latest first."""
+    """Return `ends` and the operations that depend on them, each before its operands, and otherwise the latest
+    first."""
     members = dict.fromkeys(ends)
     waiting = list(members)
     for op in waiting:
         waiting += (user for user in graph.users(op) if user not in members)
         members.update(dict.fromkeys(graph.users(op)))
-    users = Counter({op: len(graph.users(op)) for op in members})
+    users = Counter({op: len(graph.users(op)) for op in members})  # those that are not yet in `order`
     ranks = {op: (-op.order, index) for index, op in enumerate(waiting)}
-    ready, order = sorted(ranks[op] for op in members if not users[op]), []
+    ready = sorted(ranks[op] for op in members if not users[op])
+    order = []
     while ready:
-        order.append(op := waiting[heapq.heappop(ready)[1]])
+        _, index = heapq.heappop(ready)
+        op = waiting[index]
+        order.append(op)
         for operand in members.keys() & op.operands:
             users[operand] -= 1
             if not users[operand]:

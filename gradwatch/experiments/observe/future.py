@@ -1,8 +1,11 @@
 """This module measures whether a language model's prediction at a position depends on the token that is its label.
 
-It sends a gradient back from the predictions at one position (see `extra_passes.py`), and reads how much of it lands on
-the embedding of that later token. An `Alignment` says how the labels line up with an input's tokens. The rule
-`leaked-label` judges the result.
+It is one of the experiments of `gradwatch check`: `dependence.py` calls `measure`, and the rule `leaked-label` judges
+the result. It sends a gradient back from the predictions at one position (see `extra_passes.py`), and reads how much of
+it lands on the embedding of that later token. That is read at the *first layers*, which take the data.
+
+An `Op` is a node of the autograd graph. An `Alignment` says that the labels equal one input's tokens at some `shift`.
+Its `label_at` and `token_at` return indices into the flattened labels and tokens.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ from gradwatch.model import losses
 from gradwatch.model.graph import LAYOUT, Op, PassGraph, source_of, squeezed
 from gradwatch.model.losses import Alignment
 
-_PLACES = (0.5, 0.3, 0.7, 0.4)
+_FRACTIONS = (0.5, 0.3, 0.7, 0.4)
 """Each trial looks at a position this far along the sequence."""
 _NOISE = 1e-4
 """A token leaks if it gets more than this share of the gradient on its sequence."""
@@ -39,7 +42,7 @@ def measure(
     graph: PassGraph,
     passes: ExtraPasses,
     first_layers: Sequence[FirstLayer],
-    inputs: Sequence[Alignment],
+    alignments: Sequence[Alignment],
     trained: Mapping[Op, Grads],
     trial: int,
     device: torch.device,
@@ -48,26 +51,31 @@ def measure(
 
     `trained` has the gradients of the real loss, which show the labels that count.
     """
-    first = inputs[0]
-    inputs = [
-        match for match in inputs if match.sequences == first.sequences and match.is_time_first == first.is_time_first
+    first = alignments[0]
+    alignments = [
+        match
+        for match in alignments
+        if match.sequences == first.sequences and match.is_time_first == first.is_time_first
     ]
-    position, sequences = _choose(inputs, trained_rows(first.term, trained), _PLACES[trial % len(_PLACES)])
+    position, sequences = _choose_position(
+        alignments, trained_rows(first.term, trained), _FRACTIONS[trial % len(_FRACTIONS)]
+    )
     chosen = torch.zeros(math.prod(first.term.rows), device="cpu")
     chosen[[first.label_at(sequence, position) for sequence in sequences]] = 1
     start_grads = passes.start_at(
         first.term.op, first.term.operand, Prediction.of(first.term).gradient_for(chosen, device)
     )
 
-    def shares(found: Mapping[Op, Grads]) -> list[float]:
+    def shares(grads_by_op: Mapping[Op, Grads]) -> list[float]:
         """Return the label's shares for the input that leaks least.
 
         A model that copies may see its source, but not its target.
         """
-        each = [
-            _shares(match, _sizes(graph, passes, first_layers, match, found), position, sequences) for match in inputs
+        by_input = [
+            _shares(match, _token_magnitudes(graph, passes, first_layers, match, grads_by_op), position, sequences)
+            for match in alignments
         ]
-        return min(filter(None, each), key=statistics.median, default=[])
+        return min(filter(None, by_input), key=statistics.median, default=[])
 
     if not (measured := shares(passes.run(start_grads))):
         raise CannotRun("no gradient reaches the embedded tokens")
@@ -81,36 +89,45 @@ def measure(
     return result._replace(is_pooled=is_pooled, crossings=tuple(crossings.found))
 
 
-def _choose(inputs: Sequence[Alignment], is_trained: Sequence[bool] | None, place: float) -> tuple[int, list[int]]:
-    """Give a position, and the sequences that are trained there on a token other than the one before."""
-    first = inputs[0]
+def _choose_position(
+    alignments: Sequence[Alignment], is_trained: Sequence[bool] | None, fraction: float
+) -> tuple[int, list[int]]:
+    """Return the usable position nearest to this fraction of the length, and the sequences that can be tested there.
+
+    Those are trained there on their next token, which differs from the token before it.
+    """
+    first = alignments[0]
     labels = first.term.op.labels
-    wanted, ignored = (labels.values, labels.ignored) if labels else ((), None)
-    given, length = (
-        first.tokens.labels.values,
-        min(min(match.length, match.input_length - match.shift) for match in inputs),
-    )
-    for position in sorted(range(length), key=lambda at: abs(at - place * length)):
+    label_values = labels.values if labels else ()
+    ignored = labels.ignored if labels else None
+    tokens = first.tokens.labels.values
+    length = min(min(match.length, match.input_length - match.shift) for match in alignments)
+    for position in sorted(range(length), key=lambda index: abs(index - fraction * length)):
         sequences = []
         for sequence in range(first.sequences):
-            label, token = first.label_at(sequence, position), first.token_at(sequence, position + first.shift)
-            if label < len(wanted) and token < len(given) and (is_trained is None or is_trained[label]):
-                before = given[first.token_at(sequence, max(position + first.shift - 1, 0))]
-                if ignored != wanted[label] == given[token] != before:
-                    sequences.append(sequence)
+            label_index = first.label_at(sequence, position)
+            token_index = first.token_at(sequence, position + first.shift)
+            if label_index >= len(label_values) or token_index >= len(tokens):
+                continue  # only the first values of a large tensor were read
+            if is_trained is not None and not is_trained[label_index]:
+                continue
+            label = label_values[label_index]
+            previous_token = tokens[first.token_at(sequence, max(position + first.shift - 1, 0))]
+            if label == tokens[token_index] and label not in (ignored, previous_token):
+                sequences.append(sequence)
         if sequences:
             return position, sequences
     raise CannotRun("no position is trained on its next token")
 
 
-def _sizes(
+def _token_magnitudes(
     graph: PassGraph,
     passes: ExtraPasses,
     first_layers: Sequence[FirstLayer],
     match: Alignment,
-    found: Mapping[Op, Grads],
+    grads_by_op: Mapping[Op, Grads],
 ) -> list[float]:
-    """Give the gradient on each token. For a frozen embedding, the first trained layers stand in."""
+    """Return the gradient on each token. For a frozen embedding, the first trained layers stand in."""
     shape = match.tokens.labels.shape
     if match.tokens.embedding is None and len(set(graph.model_tokens)) > 1:
         raise CannotRun("the embeddings of several inputs are frozen")
@@ -119,18 +136,20 @@ def _sizes(
         is_own = layer.op is match.tokens.embedding or (
             match.tokens.embedding is None and layer.rows in (shape, shape[::-1])
         )
-        if is_own and (sizes := layer.sizes(found, passes.nodes)) is not None:
-            total += (sizes if layer.rows == shape else sizes.T).ravel()
+        if is_own and (magnitudes := layer.magnitudes(grads_by_op, passes.nodes)) is not None:
+            total += (magnitudes if layer.rows == shape else magnitudes.T).ravel()
     return list(map(float, total))
 
 
-def _shares(match: Alignment, sizes: list[float], position: int, sequences: list[int]) -> list[float]:
+def _shares(match: Alignment, magnitudes: list[float], position: int, sequences: list[int]) -> list[float]:
     """Return, for each sequence, the share of its gradient that lands on the token which is the label."""
-    totals = {row: sum(sizes[match.token_at(row, at)] for at in range(match.input_length)) for row in sequences}
-    return [sizes[match.token_at(row, position + match.shift)] / total for row, total in totals.items() if total]
+    totals = {
+        row: sum(magnitudes[match.token_at(row, index)] for index in range(match.input_length)) for row in sequences
+    }
+    return [magnitudes[match.token_at(row, position + match.shift)] / total for row, total in totals.items() if total]
 
 
-def _is_drawn(total: Op) -> bool:
+def _is_sampled_latent(total: Op) -> bool:
     """Is this sum a sampled latent: `mean + noise * scale`, with a scale that has been made positive?"""
     products = (op for op in total.operands if op.name == "Mul" and None in op.inputs and op.operands)
     scales = (source_of(op.operands[0], LAYOUT | {"Add", "Clamp", "ClampMin"}) for op in products)
@@ -153,9 +172,13 @@ class _WithoutPooled:
         self._pooled = {op for op in vectors if not op.is_recurrent}
         last_states = (op for op in graph.named("Stack") if op.is_recurrent and len(op.inputs) < match.input_length)
         width = match.tokens.embedding.shape[-1] if match.tokens.embedding else 0
-        few = {(match.sequences, count, width) for count in range(2, min(match.input_length // 4, _MOST_SLOTS) + 1)}
-        self._pooled.update(op for op in graph.named("Slice") if op.shape in few and counts[op.name, op.shape] == 1)
-        self._pooled.update(last_states, filter(_is_drawn, graph.named("Add")))
+        slot_shapes = {
+            (match.sequences, count, width) for count in range(2, min(match.input_length // 4, _MOST_SLOTS) + 1)
+        }
+        self._pooled.update(
+            op for op in graph.named("Slice") if op.shape in slot_shapes and counts[op.name, op.shape] == 1
+        )
+        self._pooled.update(last_states, filter(_is_sampled_latent, graph.named("Add")))
 
     def arrive(self, op: Op, grads: Grads) -> Grads:
         return [None] * len(grads) if op in self._pooled else grads

@@ -1,8 +1,12 @@
-"""This module finds a language model's labels in a graph, for the test of whether they leak (see `future.py`).
+"""This module finds a language model's labels in its autograd graph, for the test of whether they leak.
 
-The loss may be written by hand, so labels are known by what they are: integers near the loss that equal later tokens of
-an input. A *term* is an operation that takes scores and labels, and an `Alignment` says how the two line up. The test
-for mixed samples takes the axis of the sequences from it too.
+That test is one of the experiments of `gradwatch check`, in `future.py`. The test for mixed samples takes the axis of
+the sequences from here too. The loss may be written by hand, so labels are recognised by what they are: integers near
+the loss that equal later tokens of an input.
+
+An `Op` is a node of the graph, and its `labels` are the integers that it has saved. A *term* is an operation that takes
+scores and labels. An `Alignment` says that a term's labels equal an input's tokens at some `shift`. `trained` has the
+real loss's gradient at each term, which shows the labels that count.
 """
 
 from __future__ import annotations
@@ -27,11 +31,11 @@ _ROW_BY_ROW = LAYOUT | {"LogSoftmax", "Linear", "Mul", "Div", "Tanh"}
 
 
 def label_terms(graph: PassGraph) -> list[ClassTerm]:
-    """Give the operations that hold an integer for each row of an operand, whatever they do with it."""
+    """Return the operations that hold an integer for each row of an operand, whatever they do with it."""
     terms = losses.class_terms(graph)
-    known = {term.op for term in terms}
+    loss_ops = {term.op for term in terms}
     for op in graph.ops:
-        if op.labels and op.labels.values and op not in known and op.name != "Embedding":
+        if op.labels and op.labels.values and op not in loss_ops and op.name != "Embedding":
             terms += _as_term(op, math.prod(op.labels.shape))
     terms = terms[:_MOST_TERMS]
     return [*filter(None, map(_before_the_mask, terms)), *terms]
@@ -48,13 +52,15 @@ def _as_term(op: Op, count: int) -> list[ClassTerm]:
 
 
 def _before_the_mask(term: ClassTerm) -> ClassTerm | None:
-    """Where a mask has picked the rows that get a loss, return the masking as a term, with each label back in its
-    place.
+    """Where a mask has picked the rows that get a loss, return the masking as a term, with each label back at its
+    original index.
     """
-    op, labels = term.scores, term.op.labels
+    op = term.scores
+    labels = term.op.labels
     while op.name in _ROW_BY_ROW and op.inputs[0]:
         op = op.inputs[0]
-    if not labels or sum(kept := op.attributes.get("kept", ())) != math.prod(labels.shape):
+    kept = op.attributes.get("kept", ())  # the flattened mask, if this operation indexes by one
+    if not labels or sum(kept) != math.prod(labels.shape):
         return None
     rest = iter(labels.values)
     spread = tuple(next(rest, _UNLABELLED) if is_kept else _UNLABELLED for is_kept in kept)
@@ -63,7 +69,7 @@ def _before_the_mask(term: ClassTerm) -> ClassTerm | None:
 
 
 def trained_rows(term: ClassTerm, trained: Mapping[Op, Grads]) -> list[bool] | None:
-    """Tell which labels carry gradient, where the term has a result for each."""
+    """Return whether each label carries gradient, or `None` unless the term has a separate result for each."""
     grad = trained.get(term.op, [None])[0]
     if grad is None or grad.numel() == 1 or grad.numel() != math.prod(term.rows):
         return None
@@ -75,10 +81,16 @@ def find(graph: PassGraph, terms: Sequence[ClassTerm], trained: Mapping[Op, Grad
     """Take the first term whose labels are later tokens of an input, and return its alignment with each input."""
     for agrees in (losses.agrees, _agrees_mostly):
         for term in terms:
-            found = list(losses.alignments(graph, term, trained_rows(term, trained), agrees))
-            if any(match.shift > (losses.first_position(match) or (0, None))[0] for match in found):
-                return sorted(found, key=lambda match: match.shift == 0)
+            matches = list(losses.alignments(graph, term, trained_rows(term, trained), agrees))
+            if any(map(_is_ahead, matches)):
+                return sorted(matches, key=lambda match: match.shift == 0)
     return []
+
+
+def _is_ahead(match: Alignment) -> bool:
+    """Return whether each label is a later token than the one at the position of its prediction."""
+    start, _ = losses.first_position(match) or (0, None)
+    return match.shift > start
 
 
 def why_none(graph: PassGraph, terms: Sequence[ClassTerm]) -> str:

@@ -2,7 +2,8 @@
 back.
 
 That gradient is random on a few chosen rows and zero elsewhere, so it reaches only what those rows depend on.
-`future.py` and `samples.py` use it for the tests of `gradwatch check` for leaked labels and mixed samples.
+`future.py` and `samples.py` use it for the tests of `gradwatch check` for leaked labels and mixed samples. An `Op` is a
+node of the autograd graph, and a `ClassTerm` is a classification loss with its scores and labels.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ class Prediction(NamedTuple):
     rows: Size
     """This is its shape without the classes, with the axes that were flattened on the way to the loss."""
     class_axis: int | None = None
+    """This is the operand's axis of classes, or `None` if the loss is no classification."""
 
     @classmethod
     def of(cls, term: losses.ClassTerm) -> Prediction:
@@ -36,7 +38,8 @@ class Prediction(NamedTuple):
 
         Equal numbers could cancel, as in a normalisation. They are drawn from a generator of our own.
         """
-        shape, generator = self.consumer.input_shapes[self.operand], torch.Generator().manual_seed(0)
+        shape = self.consumer.input_shapes[self.operand]
+        generator = torch.Generator().manual_seed(0)
         if (axis := self.class_axis) is None:
             return (torch.randn(shape, generator=generator, device="cpu") * chosen.view(shape)).to(device)
         classes = torch.randn(shape[axis], *[1] * (len(shape) - axis - 1), generator=generator, device="cpu")
@@ -54,10 +57,7 @@ def predictions(graph: PassGraph) -> Iterator[Prediction]:
     for op in below(graph.roots, is_reduced):
         if op.name not in losses.NLL:
             for index, (operand, shape) in enumerate(zip(op.inputs, op.input_shapes)):
-                if (
-                    operand
-                    and math.prod(shape) > 1
-                    and operand.name not in ("Mean", "Sum")
-                    and op.size < math.prod(shape)
-                ):
+                size = math.prod(shape)
+                is_reduced_here = size > 1 and op.size < size
+                if operand and is_reduced_here and operand.name not in ("Mean", "Sum"):
                     yield Prediction(op, index, shape)

@@ -28,7 +28,8 @@ class _Muted(io.TextIOBase):
     """This wrapper of a stream drops what the current thread writes, and lets the other threads through."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self._thread = stream, threading.get_ident()
+        self._stream = stream
+        self._thread = threading.get_ident()
 
     def write(self, text: str) -> int:
         return len(text) if threading.get_ident() == self._thread else int(self._stream.write(text))

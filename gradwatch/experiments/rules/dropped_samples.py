@@ -1,8 +1,11 @@
 """This module holds the rule `dropped-samples`: `drop_last=True` leaves rows out of an evaluation, or empties a loader.
 
-It runs with the experiments, as in `gradwatch check`. A data set with no rows gets a note. Each `LoaderPass` describes
-one iteration over a `DataLoader`, and whether its batches were trained on or evaluated. `rules/engine/runner.py` calls
-`verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+It runs with the experiments, as in `gradwatch check`. A data set with no rows gets a note. The engine calls `verdicts`
+at each *review*, when it collects the *drafts*, or findings in the making.
+
+Each `LoaderPass` in `self.passes` describes one iteration over a `DataLoader`. `drawn` counts the samples that its
+sampler yields, `count` its batches so far, and `fields` the tensors in a batch. `source` is equal for passes over the
+same samples.
 """
 
 from __future__ import annotations
@@ -47,36 +50,45 @@ class DroppedSamples(LoaderRule):
         return one_for_each_line(self._drafts())
 
     def _drafts(self) -> Iterator[Draft]:
-        """Give a draft for each iteration that had no batch, and for each evaluation that dropped rows."""
-        training_sets = {seen.source for seen in self.passes if seen.trains}
-        lines_with_batches = {seen.site.file_line for seen in self.passes if seen.count}
-        for seen in self.passes:
-            if not seen.has_ended or seen.drawn is None or not seen.batch_size:
+        """Yield a draft for each iteration that had no batch, and for each evaluation that dropped rows."""
+        training_sets = {loader_pass.source for loader_pass in self.passes if loader_pass.trains}
+        lines_with_batches = {loader_pass.site.file_line for loader_pass in self.passes if loader_pass.count}
+        for loader_pass in self.passes:
+            if not loader_pass.has_ended or loader_pass.drawn is None or not loader_pass.batch_size:
                 continue
-            dropped = seen.drawn % seen.batch_size if seen.drops_last else 0
-            evidence = f"`drop_last=True` drops {dropped:,} of {seen.drawn:,} rows, with batches of {seen.batch_size:,}"
-            if not seen.count and dropped:
+            dropped = loader_pass.drawn % loader_pass.batch_size if loader_pass.drops_last else 0
+            evidence = (
+                f"`drop_last=True` drops {dropped:,} of {loader_pass.drawn:,} rows, "
+                f"with batches of {loader_pass.batch_size:,}"
+            )
+            evaluates_other_data = loader_pass.is_evaluation and loader_pass.source not in training_sets
+            if not loader_pass.count and dropped:
                 advice = "set `drop_last=False`, or make the batches smaller"
-                draft = draft_for(seen, "the loader has no batch", advice, evidence)
-                yield as_note(draft, "this pass may be skipped") if seen.site.file_line in lines_with_batches else draft
-            elif not seen.count and not seen.drawn:
+                draft = draft_for(loader_pass, "the loader has no batch", advice, evidence)
+                yield (
+                    as_note(draft, "this pass may be skipped")
+                    if loader_pass.site.file_line in lines_with_batches
+                    else draft
+                )
+            elif not loader_pass.count and not loader_pass.drawn:
                 advice = "check its path and its filters"
-                draft = draft_for(seen, "the loader's data set is empty", advice, "it has 0 rows")
+                draft = draft_for(loader_pass, "the loader's data set is empty", advice, "it has 0 rows")
                 draft.severity = "note"
                 yield draft
-            elif dropped and seen.is_evaluation and seen.source not in training_sets and self._matters(seen):
-                message = f"the evaluation leaves out {dropped:,} of its {seen.drawn:,} rows"
-                draft = draft_for(seen, message, "set `drop_last=False` for this loader", evidence)
-                is_score = seen.only_predicts and seen.fields > 1 and seen.is_shuffled is False
+            elif dropped and evaluates_other_data and self._matters(loader_pass):
+                message = f"the evaluation leaves out {dropped:,} of its {loader_pass.drawn:,} rows"
+                draft = draft_for(loader_pass, message, "set `drop_last=False` for this loader", evidence)
+                # A real score has labels beside its inputs, and goes through the rows in order.
+                is_score = loader_pass.only_predicts and loader_pass.fields > 1 and loader_pass.is_shuffled is False
                 yield draft if is_score else as_note(draft, "a sample of the rows is enough")
 
-    def _matters(self, seen: LoaderPass) -> bool:
-        """Tell whether an evaluation is mostly of held-out rows, and no other takes those that it drops."""
-        found = overlap(seen, training_for(seen, self.passes))
-        return (not found or 2 * found.shared < found.size) and not self._is_made_up_for(seen)
+    def _matters(self, loader_pass: LoaderPass) -> bool:
+        """Return whether an evaluation is mostly of held-out rows, and no other takes those that it drops."""
+        shared_rows = overlap(loader_pass, training_for(loader_pass, self.passes))
+        return (not shared_rows or 2 * shared_rows.shared < shared_rows.size) and not self._is_made_up_for(loader_pass)
 
-    def _is_made_up_for(self, seen: LoaderPass) -> bool:
-        """Tell whether another evaluation takes the rows that this one drops."""
-        dropped = (seen.members or frozenset()) - {row.sample for row in seen.rows}
+    def _is_made_up_for(self, loader_pass: LoaderPass) -> bool:
+        """Return whether another evaluation takes the rows that this one drops."""
+        dropped = (loader_pass.members or frozenset()) - {row.sample for row in loader_pass.rows}
         others = (other for other in self.passes if other.is_evaluation and not other.drops_last)
         return bool(dropped) and any(dropped <= (other.members or frozenset()) for other in others)

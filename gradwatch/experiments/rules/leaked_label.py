@@ -1,9 +1,10 @@
 """This module holds the rule `leaked-label`: a language model's prediction can see the token that it is to predict.
 
 The experiment, in `experiments/observe/future.py`, back-propagates the prediction at one position, and sees whether
-gradient reaches the embedding of its label. This rule words the result, names the operation at which gradient crossed
-to a later position, and notes the experiment's outcome for `gradwatch check`. `rules/engine/runner.py` calls the
-methods marked with `@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+gradient reaches the embedding of its label. The engine calls `tested` with the result. This rule names the *crossing*,
+the operation at which gradient passed to a later position, and notes the experiment's outcome for `gradwatch check`. Of
+several crossings it blames the one nearest the input. An `Op` is a node of the autograd graph, and its `order` is
+higher if it ran later. A *draft* is a finding in the making.
 """
 
 from __future__ import annotations
@@ -93,7 +94,10 @@ class LeakedLabel(Rule):
             self._findings.mark_ok(graph)
             self.outcomes.add(graph.site, "passed", "no position sees its future")
             return
-        kind, op = _cause(graph, event.crossings[-1].op) if event.crossings else ("other", Op(""))
+        if event.crossings:
+            kind, op = _cause(graph, event.crossings[-1].op)
+        else:
+            kind, op = "other", Op("")  # it has no line, so the draft blames `backward()`
         cause, advice = _CAUSES[kind]
         message = "the prediction at a position depends on the token that it is to predict"
         if event.is_pooled:
@@ -110,11 +114,11 @@ class LeakedLabel(Rule):
             self.outcomes.undecided(graph.site, "a label reaches its prediction in a way that may be meant")
         else:
             self.outcomes.add(graph.site, "failed", "a position sees its label")
-        self._findings.add(graph, draft, draft.severity)
+        self._findings.add(graph, draft, kind=draft.severity)
 
 
 def _cause(graph: PassGraph, op: Op) -> tuple[str, Op]:
-    """Give the key of `_CAUSES` for the operation that leaks, and the operation to blame.
+    """Return the key of `_CAUSES` for the operation that leaks, and the operation to blame.
 
     For attention that is written out, that is the softmax, which is nearer to the mask than the matrix products are.
     """

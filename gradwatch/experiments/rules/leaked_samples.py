@@ -1,10 +1,12 @@
-"""This module holds the rule `leaked-samples`: an evaluation mixes held-out rows with rows that the model was trained
-on.
+"""This module holds the rule `leaked-samples`: an evaluation mixes held-out rows with rows that were trained on.
 
-It runs with the experiments, as in `gradwatch check`. A run that only ever scores its training set gets a note. Each
-`LoaderPass` describes one iteration over a `DataLoader`, and `experiments/overlap.py` counts the rows that an
-evaluation shares with its model's training. `rules/engine/runner.py` calls `verdicts` at each review. A *draft* is a
-finding in the making; see `rules/engine/rule.py`.
+It runs with the experiments, as in `gradwatch check`. A run that only ever scores its training set gets a note.
+`experiments/overlap.py` counts the rows that an evaluation shares with its model's training. The engine calls
+`verdicts` at each *review*, when it collects the *drafts*, or findings in the making.
+
+Each `LoaderPass` in `self.passes` describes one iteration over a `DataLoader`. `trains` and `evaluates` hold the
+optimizers whose models it trained or evaluated, and `source` is equal for passes over the same samples. It `is_fixed`
+if its data set only indexes tensors. A row's `digest` is a hash of its values.
 """
 
 from __future__ import annotations
@@ -17,7 +19,8 @@ from gradwatch.experiments.rules.loaders import WITH_EVALUATION, LoaderRule, as_
 from gradwatch.ledger.view import LedgerView
 from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, Draft, Outbox, TraceLine
 
-_LEAST_LEAKED, _FEWEST_LEAKED = 0.05, 3
+_LEAST_LEAKED_SHARE = 0.05
+_FEWEST_LEAKED = 3
 """At least this share of an evaluation's rows, and this many, must be training rows."""
 
 
@@ -61,34 +64,39 @@ class LeakedSamples(LoaderRule):
         for evaluation in evaluations:
             if evaluation.has_ended and evaluation not in self._overlaps:
                 self._overlaps[evaluation] = overlap(evaluation, training_for(evaluation, self.passes))
-        found = [(evaluation, shared) for evaluation, shared in self._overlaps.items() if shared]
+        compared = [(evaluation, counts) for evaluation, counts in self._overlaps.items() if counts]
         yield from one_for_each_line(
-            self._leak(evaluation, shared) for evaluation, shared in found if _is_mixed(shared)
+            self._leak(evaluation, counts) for evaluation, counts in compared if _is_mixed(counts)
         )
-        is_all_training = len(found) == len(evaluations) and all(shared.shared == shared.size for _, shared in found)
-        if found and is_all_training and not is_cut_short:
-            evaluation, shared = found[0]
+        is_all_training = len(compared) == len(evaluations) and all(
+            counts.shared == counts.size for _, counts in compared
+        )
+        if compared and is_all_training and not is_cut_short:
+            evaluation, counts = compared[0]
             advice = "nothing, if the score is meant to show the fit; otherwise hold some rows back"
             draft = draft_for(
-                evaluation, "only the training set is ever scored", advice, f"all {shared.size:,} rows are of it"
+                evaluation, "only the training set is ever scored", advice, f"all {counts.size:,} rows are of it"
             )
-            draft.severity, draft.min_count_to_report_live = "note", PROVISIONAL_AFTER
+            draft.severity = "note"
+            draft.min_count_to_report_live = PROVISIONAL_AFTER
             yield draft
 
-    def _leak(self, evaluation: LoaderPass, found: Overlap) -> Draft:
+    def _leak(self, evaluation: LoaderPass, counts: Overlap) -> Draft:
         """Describe a mixed evaluation. It is a note where something in the run suggests that it does no harm."""
-        message = f"{found.shared:,} of the evaluation's {found.size:,} rows are in the training set"
-        how = "have the same index in the same data set" if found.is_by_index else "equal a row that was trained on"
+        message = f"{counts.shared:,} of the evaluation's {counts.size:,} rows are in the training set"
+        how = "have the same index in the same data set" if counts.is_by_index else "equal a row that was trained on"
         advice = "split the data once, remove duplicates first, and build both loaders from that split"
-        draft = draft_for(evaluation, message, advice, f"they {how}; at least {found.held_out:,} others do not")
+        draft = draft_for(evaluation, message, advice, f"they {how}; at least {counts.held_out:,} others do not")
         training = training_for(evaluation, self.passes)
         draft.lines.insert(0, TraceLine("loader", "they are trained on here", training[0].site))
-        if len({other.source for other in self.passes if other.trains & evaluation.evaluates}) > 1:
+        training_sets = {other.source for other in self.passes if other.trains & evaluation.evaluates}
+        if len(training_sets) > 1:
             return as_note(draft, condition="the model was reset in between, or its stages may share rows")
-        if any(
-            other.evaluates & evaluation.evaluates and not (shared and shared.shared)
-            for other, shared in self._overlaps.items()
-        ):
+        has_clean_evaluation = any(
+            other.evaluates & evaluation.evaluates and (other_counts is None or other_counts.shared == 0)
+            for other, other_counts in self._overlaps.items()
+        )
+        if has_clean_evaluation:
             return as_note(draft, condition="only the evaluation on held-out rows is reported")
         rows = {row.digest for row in evaluation.rows}
         if not evaluation.is_fixed and rows.isdisjoint(row.digest for other in training for row in other.rows):
@@ -97,7 +105,7 @@ class LeakedSamples(LoaderRule):
         return draft if evaluation.fields > 1 else as_note(draft, condition="this pass makes no score")
 
 
-def _is_mixed(found: Overlap) -> bool:
-    """Tell whether an evaluation has held-out rows and enough training rows, but not the whole training set."""
-    is_sizeable = found.shared >= max(_FEWEST_LEAKED, _LEAST_LEAKED * found.size)
-    return is_sizeable and found.held_out > 0 and not found.covers_training
+def _is_mixed(counts: Overlap) -> bool:
+    """Return whether an evaluation has held-out rows and enough training rows, but not the whole training set."""
+    is_sizeable = counts.shared >= max(_FEWEST_LEAKED, _LEAST_LEAKED_SHARE * counts.size)
+    return is_sizeable and counts.held_out > 0 and not counts.covers_training

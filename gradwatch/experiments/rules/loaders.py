@@ -36,20 +36,21 @@ class LoaderRule(Rule):
         """Each is sent as its iteration begins, and the observer goes on filling it in."""
 
     @on(LoaderPass)
-    def began(self, seen: LoaderPass) -> None:
-        self.passes.append(seen)
+    def began(self, loader_pass: LoaderPass) -> None:
+        self.passes.append(loader_pass)
 
 
-def draft_for(seen: LoaderPass, message: str, advice: str, evidence: str) -> Draft:
+def draft_for(loader_pass: LoaderPass, message: str, advice: str, evidence: str) -> Draft:
     """Make a draft that blames the line which iterates over the loader."""
-    step = max(seen.began.step if seen.is_evaluation else seen.began.next_step, 1)
-    lines = [TraceLine("loader", "the batches are fetched here", seen.site)]
-    return Draft(seen.site, message, advice, step, lines, count=1, evidence=evidence)
+    step = max(loader_pass.began.step if loader_pass.is_evaluation else loader_pass.began.next_step, 1)
+    lines = [TraceLine("loader", "the batches are fetched here", loader_pass.site)]
+    return Draft(loader_pass.site, message, advice, step, lines, count=1, evidence=evidence)
 
 
 def as_note(draft: Draft, condition: str) -> Draft:
-    """Lower the draft to a note, whose advice says under which condition all is well."""
-    draft.severity, draft.help = "note", f"nothing, if {condition}; otherwise {draft.help}"
+    """Lower the draft to a note, whose advice says that nothing need be done if `condition` holds."""
+    draft.severity = "note"
+    draft.help = f"nothing, if {condition}; otherwise {draft.help}"
     return draft
 
 
@@ -57,7 +58,8 @@ def one_for_each_line(drafts: Iterator[Draft]) -> Iterator[Draft]:
     """Keep the first draft of each line and severity, and count the later ones, as of further epochs, in it."""
     first: dict[object, Draft] = {}
     for draft in drafts:
-        if (key := (draft.site.file_line, draft.severity)) in first:
+        key = draft.site.file_line, draft.severity
+        if key in first:
             first[key].count += 1
         else:
             first[key] = draft

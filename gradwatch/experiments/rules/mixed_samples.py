@@ -1,10 +1,15 @@
 """This module holds the rule `mixed-samples`: one sample's prediction depends on other samples, through a wrong axis.
 
 The experiment, in `experiments/observe/samples.py`, back-propagates a few samples' predictions, and sees whose inputs
-get gradient. It tries each `Split`: a way to read one axis of the input as the samples. A `Crossing` is an operation at
-which gradient passed from one sample to another. Samples may meet on purpose, so this rule warns only if every crossing
-is a known mistake with an axis. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in
-the making; see `rules/engine/rule.py`.
+get gradient. It tries each `Split`: a way to read one axis of the input as the samples. That has the number of samples
+that were `seeded` with gradient, the number `reached`, and the first layer as its `entry`, whose result has the leading
+axes `rows`. A `Crossing` is an operation at which gradient passed from one sample to another. Samples may meet on
+purpose, so this rule warns only if every crossing is a known mistake with an axis, or the input was viewed wrongly
+before the first layer.
+
+The engine calls the `@on` methods as the program runs. An `Op` is a node of the autograd graph, and its `module` is set
+only inside a recurrent or an attention layer. A *draft* is a finding in the making, and a `severity` of `None` makes it
+a warning.
 """
 
 from __future__ import annotations
@@ -22,6 +27,7 @@ from gradwatch.rules.objective.graph_findings import GraphFindings
 
 _BATCH_FIRST = "give the layer `batch_first=True` for (batch, time, features), or else transpose its input"
 _PERMUTE = "a `view` or `reshape` keeps the elements in their order; swap the axes with `permute` or `transpose` first"
+_MIN_COUNT_LIVE = 2
 _ROUTING = frozenset({"Topk", "Sort", "T", "Transpose", "Permute", "Linear", "Bmm"})
 """A softmax over the samples that goes into one of these routes tokens to experts, or is attention, and is meant."""
 
@@ -79,24 +85,27 @@ class MixedSamples(Rule):
         self._findings = GraphFindings(self)
         self._trials: Counter[Line] = Counter()
         """This counts the batches that were tested, or were to be, at each `backward()` line."""
-        self._sites: dict[Draft, Line] = {}
+        self._backward_lines: dict[Draft, Line] = {}
         """This holds the `backward()` line of each draft."""
 
     def is_standing(self, draft: Draft) -> bool:
         """Keep a finding if two batches showed it, or only one was tested. In one batch, sizes can agree by chance."""
-        return draft.count > 1 or self._trials[self._sites[draft]] == 1
+        return draft.count > 1 or self._trials[self._backward_lines[draft]] == 1
 
     @on(NotRun)
     def not_run(self, event: NotRun) -> None:
         self.outcomes.not_run(event)
-        self._trials[event.site.file_line] += event.experiment == self.name
-        self._settle(event.site)
+        if event.experiment == self.name:
+            self._trials[event.site.file_line] += 1
+        self._update_outcome(event.site)
 
-    def _settle(self, site: Site) -> None:
+    def _update_outcome(self, site: Site) -> None:
         """Make the outcome at a `backward()` line agree with its finding, which a later batch can confirm
         or withdraw.
         """
-        drafts = [draft for draft, place in self._sites.items() if place == site.file_line and not draft.severity]
+        drafts = [
+            draft for draft, line in self._backward_lines.items() if line == site.file_line and not draft.severity
+        ]
         if any(map(self.is_standing, drafts)):
             self.outcomes.add(site, "failed", "samples depend on each other")
         elif drafts:
@@ -108,11 +117,12 @@ class MixedSamples(Rule):
     def tested(self, event: SamplesTested) -> None:
         self._trials[event.graph.site.file_line] += 1
         self._judge(event)
-        self._settle(event.graph.site)
+        self._update_outcome(event.graph.site)
 
     def _judge(self, event: SamplesTested) -> None:
-        """Note the outcome of one test, unless it is a failure, which `_settle` decides. Report any mistake."""
-        graph, split = event.graph, event.splits[0]
+        """Note the outcome of one test, unless it is a failure, which `_update_outcome` decides. Report any mistake."""
+        graph = event.graph
+        split = event.splits[0]
         is_apart = split.reached == split.seeded
         mistake = _mistake_at_input(event, split) if is_apart else _mistake_in_graph(event)
         if mistake and mistake.is_certain:
@@ -127,8 +137,9 @@ class MixedSamples(Rule):
             self.outcomes.add(graph.site, "skipped", "a batch has only one sequence")
             return
         else:
-            other = next((crossing.op for crossing in split.crossings if not _mistake_at(graph, crossing)), None)
-            line = (mistake.op if mistake else other or split.entry).site.line
+            unexplained = (crossing.op for crossing in split.crossings if not _mistake_at(graph, crossing))
+            meeting = mistake.op if mistake else next(unexplained, split.entry)
+            line = meeting.site.line
             where = f" at line {line}" if line else ""
             self.outcomes.undecided(graph.site, f"the samples meet{where}, in a way that may be meant")
         if mistake and not event.is_next_token:
@@ -144,12 +155,14 @@ class MixedSamples(Rule):
             draft.evidence = (
                 f"{split.seeded} of {split.samples:,} predictions depend on {split.reached:,} samples' inputs"
             )
-        draft.severity, draft.min_count_to_report_live = None if mistake.is_certain else "note", 2
-        self._sites[self._findings.add(graph, draft, draft.severity)] = graph.site.file_line
+        draft.severity = None if mistake.is_certain else "note"
+        draft.min_count_to_report_live = _MIN_COUNT_LIVE
+        kept = self._findings.add(graph, draft, kind=draft.severity)
+        self._backward_lines[kept] = graph.site.file_line
 
 
 def _is_one_sequence(split: Split) -> bool:
-    """Tell whether the data arrives with a batch axis of one, and not as a view of separate rows."""
+    """Return whether the data arrives with a batch axis of one, and not as a view of separate rows."""
     return len(split.rows) == 2 and 1 in split.rows and split.entry.attributes.get("base_rows") != 1
 
 
@@ -158,6 +171,7 @@ def _mistake_at_input(event: SamplesTested, split: Split) -> _AxisMistake | None
     if split.axis != 1 or len(split.rows) != 2 or min(split.rows) < 2:
         return None
     length, count = split.rows
+    # `base_rows` says how many rows of the layer's input make up one row of the tensor that it is a view of.
     if length != count and split.entry.attributes.get("base_rows") == length:
         cause = f"the input of {count:,} samples was viewed as ({length}, {count}, …) before the first layer"
         return _AxisMistake(split.entry, cause, _PERMUTE)
@@ -169,15 +183,15 @@ def _mistake_at_input(event: SamplesTested, split: Split) -> _AxisMistake | None
 
 
 def _mistake_in_graph(event: SamplesTested) -> _AxisMistake | None:
-    """Name the mistake that mixes the samples, or give `None` if they also meet in some way that may be meant.
+    """Name the mistake that mixes the samples, or return `None` if they also meet in some way that may be meant.
 
     Unless it is a reshape, every other way to read the input as samples must lead to such mistakes alone, too.
     """
-    each = [[_mistake_at(event.graph, crossing) for crossing in split.crossings] for split in event.splits]
-    first = [mistake for mistake in each[0] if mistake]
-    if not first or len(first) < len(each[0]):
+    by_split = [[_mistake_at(event.graph, crossing) for crossing in split.crossings] for split in event.splits]
+    first = [mistake for mistake in by_split[0] if mistake]
+    if not first or len(first) < len(by_split[0]):
         return None
-    if first[-1].advice != _PERMUTE and not all(mistakes and all(mistakes) for mistakes in each[1:]):
+    if first[-1].advice != _PERMUTE and not all(mistakes and all(mistakes) for mistakes in by_split[1:]):
         return None
     return first[-1]._replace(is_certain=all(mistake.is_certain for mistake in first))
 
@@ -186,12 +200,12 @@ def _mistake_at(graph: PassGraph, crossing: Crossing) -> _AxisMistake | None:
     """Name the mistake at one crossing: a sequence layer along the batch, a reshape, or a softmax over the samples."""
     op, shape = crossing.op, crossing.shape
     if op.is_recurrent or op.module:
-        given = shape if op.is_recurrent else _end_of_layer(graph, op).shape
-        is_batched = len(squeezed(given[:-1])) > 1
+        input_shape = shape if op.is_recurrent else _end_of_layer(graph, op).shape
+        is_batched = len(squeezed(input_shape[:-1])) > 1
         layer = f"`{op.module}`" if op.module else "a recurrent layer"
         cause = f"{layer} runs along the {'batch' if is_batched else 'rows, as one sequence'}"
         advice = _BATCH_FIRST if is_batched else "if the rows are separate samples, give the layer a batch axis"
-        return _AxisMistake(op, cause, advice, is_batched and not _is_axial(graph, op))
+        return _AxisMistake(op, cause, advice, is_certain=is_batched and not _is_axial(graph, op))
     if not crossing.is_direct:
         return None
     if op.name in RESHAPES:
@@ -201,12 +215,12 @@ def _mistake_at(graph: PassGraph, crossing: Crossing) -> _AxisMistake | None:
         axis = op.attributes["dim"] % len(shape)
         cause = f"a softmax runs over axis {axis} of {shape}, which holds the samples"
         advice = "give it the `dim` of the positions or the classes"
-        return _AxisMistake(op, cause, advice, len(squeezed(shape)) > 1) if is_alone else None
+        return _AxisMistake(op, cause, advice, is_certain=len(squeezed(shape)) > 1) if is_alone else None
     return None
 
 
 def _end_of_layer(graph: PassGraph, op: Op) -> Op:
-    """Give the last operation of the attention layer's call."""
+    """Return the last operation of the attention layer's call."""
     while user := next(
         (other for other in graph.users(op) if (other.module, other.site) == (op.module, op.site)), None
     ):
@@ -215,7 +229,7 @@ def _end_of_layer(graph: PassGraph, op: Op) -> Op:
 
 
 def _is_axial(graph: PassGraph, op: Op) -> bool:
-    """Tell whether the model swaps the first two axes between two such layers, as axial attention does on purpose."""
+    """Return whether the model swaps the first two axes between two such layers, as axial attention does on purpose."""
 
     def is_layer(other: Op) -> bool:
         return other.module == op.module and other.module != ""

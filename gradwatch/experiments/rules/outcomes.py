@@ -1,7 +1,8 @@
 """This module keeps what came of one experiment at each line where it was tried: passed, failed or skipped.
 
 Each experiment's rule has an `Outcomes`, and `run/experiments.py` lists them in the report of `gradwatch check`. An
-experiment that must run the program's own code again is *put off* until a dry run, whose results nobody keeps.
+experiment that must run the program's own code again is *put off* until a dry run, whose results nobody keeps. Until
+then it counts as skipped, with the detail `NEEDS_DRY_RUN`, and any later outcome replaces that.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from gradwatch.model.subjects import Site
 
 _RANKS: tuple[Outcome, ...] = ("skipped", "passed", "failed")
 """Of several trials at one line, the outcome that comes later here stands."""
-_MOST_PLACES = 64
+_MOST_LINES = 64
 
 
 class Tried(NamedTuple):
@@ -26,41 +27,42 @@ class Tried(NamedTuple):
 
 
 class Outcomes:
-    """This holds the outcomes of one experiment. A failure overrides a pass, and a pass a trial that did not run."""
+    """This holds the outcomes of one experiment. `failed` overrides `passed`, which overrides `skipped`."""
 
     def __init__(self, experiment: str) -> None:
         self.experiment = experiment
-        self.by_place: dict[object, Tried] = {}
+        self.by_line: dict[object, Tried] = {}
         self._undecided: set[object] = set()
         """At these lines, only a failure can still replace the outcome."""
         self._put_off: set[object] = set()
 
     def add(self, site: Site, outcome: Outcome, detail: str, key: object = None) -> None:
-        """Note a trial under its line, or under `key`, unless the outcome that is known there overrides it."""
+        """Note a trial under its line, or under `key`, unless an earlier outcome there overrides it."""
         key = key or site.file_line
         if outcome != "failed" and key in self._undecided:
             return
-        if (known := self.by_place.get(key)) is None:
-            is_news = len(self.by_place) < _MOST_PLACES
+        if (earlier := self.by_line.get(key)) is None:
+            should_store = len(self.by_line) < _MOST_LINES
         else:
-            is_news = known.detail == NEEDS_DRY_RUN or _RANKS.index(outcome) > _RANKS.index(known.outcome)
-        if is_news:
-            self.by_place[key] = Tried(site, outcome, detail)
+            should_store = earlier.detail == NEEDS_DRY_RUN or _RANKS.index(outcome) > _RANKS.index(earlier.outcome)
+        if should_store:
+            self.by_line[key] = Tried(site, outcome, detail)
 
     def withdraw(self, key: object) -> None:
         """Forget the outcome under a key, since later trials have overtaken it."""
-        self.by_place.pop(key, None)
+        self.by_line.pop(key, None)
 
     def undecided(self, site: Site, detail: str) -> None:
-        """Note a trial that saw what is a fault unless it is meant. It counts as skipped, and no later pass replaces
-        it.
+        """Note a trial that saw something which may be a fault or may be meant, unless one has failed at this line.
+
+        It counts as skipped, and no later success replaces it.
         """
-        if site.file_line not in self.by_place or self.by_place[site.file_line].outcome != "failed":
-            self.by_place[site.file_line] = Tried(site, "skipped", detail)
+        if site.file_line not in self.by_line or self.by_line[site.file_line].outcome != "failed":
+            self.by_line[site.file_line] = Tried(site, "skipped", detail)
             self._undecided.add(site.file_line)
 
     def was_put_off(self, site: Site) -> bool:
-        """Tell whether a trial at this line was put off, so that a further dry run could test more batches."""
+        """Return whether a trial at this line was put off, so that a further dry run could test more batches."""
         return site.file_line in self._put_off
 
     def not_run(self, event: NotRun) -> None:

@@ -1,9 +1,12 @@
 """This module holds the rule `unused-samples`: an index such as `out[0]` leaves the same rows of every batch untrained.
 
-The experiment measures which rows of a batch get any gradient from the loss. This rule looks in the pass's autograd
-graph for a *pick* that explains the result: an index, slice or loop over the first axis that keeps just those rows. It
-is reported only if every tested batch shows the same pick. `rules/engine/runner.py` calls the methods marked with
-`@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+The experiment measures which rows of a batch get any gradient from the loss, along each leading axis of each layer that
+takes the data. This rule looks in the pass's autograd graph for a *pick* that explains the result: an index, slice or
+loop over the first axis that keeps just those rows. It is reported only if every tested batch shows the same pick, and
+there are at least two.
+
+The engine calls the `@on` methods as the program runs. An `Op` is a node of the graph, and its `order` is its sequence
+number. A *draft* is a finding in the making.
 """
 
 from __future__ import annotations
@@ -21,7 +24,8 @@ from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.objective.graph_findings import GraphFindings
 
 _FEWEST_ROWS = 3
-_PASSES_MESSAGES = ("ScatterAdd", "ScatterReduce", "IndexAdd", "SparseAddmm", "SparseMmReduceImpl")
+_MIN_COUNT = 2
+_MESSAGE_PASSING = ("ScatterAdd", "ScatterReduce", "IndexAdd", "SparseAddmm", "SparseMmReduceImpl")
 """A graph network, which has these operations, rightly takes its loss on only some of its nodes."""
 
 
@@ -30,8 +34,8 @@ class _Picked:
     """This describes the pick behind a draft."""
 
     backward: Site
-    rows: int
-    """This is the result of `_first_row` for it."""
+    first_row: int
+    """This is the first row that it keeps, or -1 if it keeps only the last."""
     step: int = 0
     """This is the step of its latest trial."""
     is_excused: bool = False
@@ -76,7 +80,7 @@ class UnusedSamples(Rule):
         self._trials: Counter[Line] = Counter()
         """This counts the batches that were tested at each `backward()` line."""
         self._picked: dict[Draft, _Picked] = {}
-        self._latest_whole: tuple[int, set[Leaf]] = 0, set()
+        self._latest_fully_trained: tuple[int, set[Leaf]] = 0, set()
         """This holds the latest step at which some pass trained every row, and the tensors that it reached."""
 
     def is_standing(self, draft: Draft) -> bool:
@@ -94,12 +98,12 @@ class UnusedSamples(Rule):
         """Excuse a pick whose index has moved on in a later sampled pass, as when tasks are learnt one by one."""
         for draft, picked in self._picked.items():
             if picked.backward.file_line == event.graph.site.file_line and not picked.is_excused:
-                rows = {
+                first_rows = {
                     _first_row(size, kept)
                     for op, size, kept in _picks(event.graph)
                     if op.site.file_line == draft.site.file_line
                 }
-                if rows and picked.rows not in rows:
+                if first_rows and picked.first_row not in first_rows:
                     self._excuse(picked)
 
     @on(NotRun)
@@ -110,7 +114,7 @@ class UnusedSamples(Rule):
     def tested(self, event: RowsTested) -> None:
         """Judge one batch. Excuse a pick if another pass of the same step trains its tensors on all the rows."""
         self._judge(event)
-        step, leaves = self._latest_whole
+        step, leaves = self._latest_fully_trained
         for draft, picked in self._picked.items():  # one term of an update may be for one row, as a boundary's is
             if picked.step == step and draft.related <= leaves:
                 self._excuse(picked)
@@ -121,14 +125,16 @@ class UnusedSamples(Rule):
         self._trials[graph.site.file_line] += 1
         self.outcomes.withdraw(graph.site.file_line)
         picks = ((op, size, kept) for op, size, kept in _picks(graph) if _explains(event, size, kept))
-        if not graph.named(*_PASSES_MESSAGES) and (pick := next(picks, None)):
+        if not graph.named(*_MESSAGE_PASSING) and (pick := next(picks, None)):
             self._report(graph, *pick)
             return
-        is_whole = all(any(len(axis.trained) == axis.size > 1 for axis in rows) for rows in event.rows)
-        if is_whole:
-            self._latest_whole = self.ledger.step, set(graph.leaves)
+        trains_every_row = all(any(len(axis.trained) == axis.size > 1 for axis in rows) for rows in event.rows)
+        if trains_every_row:
+            self._latest_fully_trained = self.ledger.step, set(graph.leaves)
         self._findings.mark_ok(graph)
-        self.outcomes.add(graph.site, "passed", "every sample is trained" if is_whole else "no fixed rows are dropped")
+        self.outcomes.add(
+            graph.site, "passed", "every sample is trained" if trains_every_row else "no fixed rows are dropped"
+        )
 
     def _report(self, graph: PassGraph, op: Op, size: int, kept: set[int]) -> None:
         """Count a pick that keeps these of `size` rows, and give its line the outcome that follows."""
@@ -138,17 +144,15 @@ class UnusedSamples(Rule):
         advice = "index the axis that was meant, as in `out[:, -1]`, or average over the whole batch"
         draft = self._findings.draft(graph, op, f"only {which} of each batch gets a gradient", advice, lines)
         draft.evidence = f"{size - len(kept):,} of {size:,} samples get no loss"
-        draft.severity, draft.min_count_to_report_at_end, draft.min_count_to_report_live = (
-            None if is_certain else "note",
-            2,
-            2,
-        )
-        rows = _first_row(size, kept)
-        draft = self._findings.add(graph, draft, rows)
-        self._picked.setdefault(draft, _Picked(graph.site, rows)).step = self.ledger.step
+        draft.severity = None if is_certain else "note"
+        draft.min_count_to_report_at_end = _MIN_COUNT
+        draft.min_count_to_report_live = _MIN_COUNT
+        first_row = _first_row(size, kept)
+        draft = self._findings.add(graph, draft, kind=first_row)
+        self._picked.setdefault(draft, _Picked(graph.site, first_row)).step = self.ledger.step
         if not self.is_standing(draft):
             self.outcomes.add(graph.site, "passed", "no fixed rows are dropped")
-        elif is_certain and draft.count > 1:
+        elif is_certain and draft.count >= _MIN_COUNT:
             self.outcomes.add(graph.site, "failed", "the same rows get no gradient")
         elif self.outcomes.was_put_off(graph.site):
             self.outcomes.add(graph.site, "skipped", NEEDS_DRY_RUN)
@@ -159,15 +163,18 @@ class UnusedSamples(Rule):
 
 
 def _first_row(size: int, kept: set[int]) -> int:
-    """Give the first row that is kept, where -1 is the last of a batch of any size."""
+    """Return the first row that is kept, where -1 is the last of a batch of any size."""
     return -1 if kept == {size - 1} else min(kept)
 
 
 def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:
-    """Give each index into a first axis, with the size of that axis and the rows that it keeps."""
+    """Yield each index into a first axis, with the size of that axis and the rows that it keeps."""
     for op in graph.named("Select", "Slice", "Unbind"):
         shape = op.input_shapes[0]
-        if not shape or op.attributes["dim"] % len(shape) or (size := shape[0]) < _FEWEST_ROWS:
+        if not shape or op.attributes["dim"] % len(shape) != 0:
+            continue
+        size = shape[0]
+        if size < _FEWEST_ROWS:
             continue
         if op.name == "Select":
             yield op, size, {op.attributes["index"] % size}
@@ -180,7 +187,7 @@ def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:
 
 
 def _is_surely_a_mistake(graph: PassGraph, pick: Op, kept: set[int]) -> bool:
-    """Tell whether a pick keeps one row of a batch, and the other rows serve no purpose.
+    """Return whether a pick keeps one row of a batch, and the other rows serve no purpose.
 
     With three axes or more, the first may be time. The pick then counts only after a layer that mixes the positions,
     since every position would get a gradient through that.
@@ -192,16 +199,16 @@ def _is_surely_a_mistake(graph: PassGraph, pick: Op, kept: set[int]) -> bool:
 
 
 def _has_side_use(graph: PassGraph, pick: Op) -> bool:
-    """Tell whether nodes were made after the indexed tensor that the loss does not go through.
+    """Return whether nodes were made after the indexed tensor that the loss does not go through.
 
     The other rows may then serve as a detached target.
     """
-    made = range(pick.operands[0].order, max(root.order for root in graph.roots) + 1)
-    return pick.name != "Unbind" and sum(op.order in made for op in graph.ops) < len(made)
+    orders = range(pick.operands[0].order, max(root.order for root in graph.roots) + 1)
+    return pick.name != "Unbind" and sum(op.order in orders for op in graph.ops) < len(orders)
 
 
 def _explains(event: RowsTested, size: int, kept: set[int]) -> bool:
-    """Tell whether every input with an axis of this size got gradient in exactly the rows that a pick keeps."""
+    """Return whether every input with an axis of this size got gradient in exactly the rows that a pick keeps."""
     concerned = [rows for rows in event.rows if any(axis.size == size for axis in rows)]
     return bool(concerned) and all(
         any(axis.size == size and axis.trained == kept for axis in rows) for rows in concerned

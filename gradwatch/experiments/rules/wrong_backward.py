@@ -1,11 +1,10 @@
 """This module holds the rule `wrong-backward`: a custom `autograd.Function`'s backward is not the derivative of its
 forward.
 
-The experiment runs the function on copies of real inputs. For some elements it gives a `Slope`: the derivative that
-backward claims, and the finite differences to the left and to the right. Many functions differ on purpose, as a
-straight-through estimate does, so `_judge` excuses those before it reports a mismatch. `rules/engine/runner.py` calls
-the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see
-`rules/engine/rule.py`.
+The experiment runs the function on copies of real inputs, and the engine calls `tested` with the result. For some
+elements that has a `Derivative`: the value that backward claims, and the finite differences to the left and to the
+right. Many functions differ on purpose, as a straight-through estimate does, so `_judge` excuses those before it
+reports a mismatch. The engine calls `verdicts` whenever it collects the *drafts*, or findings in the making.
 """
 
 from __future__ import annotations
@@ -15,7 +14,7 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gradwatch.experiments.events import BackwardTested, InputTested, NotRun, Slope
+from gradwatch.experiments.events import BackwardTested, Derivative, InputTested, NotRun
 from gradwatch.experiments.rules.outcomes import Outcomes
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.subjects import Site
@@ -23,18 +22,20 @@ from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
 _TOLERANCE = 0.05
 """A claimed derivative may differ from the measured one by this share."""
+_FACTOR_TOLERANCE = 0.02
+"""Ratios that differ by at most this share count as one common factor."""
 _AGREES = "agrees"
 
 
 class _Comparison(NamedTuple):
-    """This sorts one input's slopes by whether the claimed derivative matches the measured one."""
+    """This sorts one input's derivatives by whether the claimed derivative matches the measured one."""
 
-    right: list[Slope]
-    wrong: list[Slope]
-    invented: list[Slope]
+    correct: list[Derivative]
+    wrong: list[Derivative]
+    invented: list[Derivative]
     """At these elements the forward pass is flat, and backward gives a gradient all the same."""
     total: int
-    """This also counts the slopes that are in none of the lists, since they could not be compared."""
+    """This also counts the derivatives that are in none of the lists, since they could not be compared."""
 
 
 class _Input(NamedTuple):
@@ -46,14 +47,16 @@ class _Input(NamedTuple):
 
     @property
     def is_faulty(self) -> bool:
-        """Tell whether at least a quarter of the slopes that could be compared are wrong."""
+        """Return whether at least a quarter of the derivatives that could be compared are wrong."""
         wrong = len(self.compared.wrong)
-        return 4 * wrong >= max(wrong + len(self.compared.right), 1)
+        return 4 * wrong >= max(wrong + len(self.compared.correct), 1)
 
     @property
     def is_only_damped(self) -> bool:
-        """Tell whether each wrong slope has the right sign, and is too small."""
-        return all(0 < slope.claimed / (_measured(slope) or math.inf) < 1 for slope in self.compared.wrong)
+        """Return whether each wrong derivative has the right sign, and is too small."""
+        return all(
+            0 < derivative.claimed / (_measured(derivative) or math.inf) < 1 for derivative in self.compared.wrong
+        )
 
 
 class WrongBackward(Rule):
@@ -134,30 +137,35 @@ class WrongBackward(Rule):
         return self._drafts.values()
 
 
-def _measured(slope: Slope) -> float:
-    return (slope.left + slope.right) / 2
+def _measured(derivative: Derivative) -> float:
+    return (derivative.left + derivative.right) / 2
 
 
 def _compare(tested: InputTested) -> _Comparison:
-    """Sort one input's slopes, allowing for the rounding noise of the finite differences."""
-    slopes = [slope for slope in tested.slopes if all(map(math.isfinite, slope))]
-    typical = statistics.median([abs(_measured(slope)) for slope in slopes if _measured(slope)] or [0.0])
-    found = _Comparison([], [], [], len(slopes))
-    for slope in slopes:
-        margin = _TOLERANCE * max(abs(_measured(slope)), typical) + tested.noise
-        if slope.left == slope.right == 0 and abs(slope.claimed) > margin:
-            found.invented.append(slope)
-        elif abs(slope.left - slope.right) > margin or max(abs(slope.claimed), abs(_measured(slope))) <= margin:
+    """Sort one input's derivatives, allowing for the rounding noise of the finite differences."""
+    derivatives = [derivative for derivative in tested.derivatives if all(map(math.isfinite, derivative))]
+    typical = statistics.median(
+        [abs(_measured(derivative)) for derivative in derivatives if _measured(derivative)] or [0.0]
+    )
+    comparison = _Comparison(correct=[], wrong=[], invented=[], total=len(derivatives))
+    for derivative in derivatives:
+        margin = _TOLERANCE * max(abs(_measured(derivative)), typical) + tested.noise
+        if derivative.left == derivative.right == 0 and abs(derivative.claimed) > margin:
+            comparison.invented.append(derivative)
+        elif (
+            abs(derivative.left - derivative.right) > margin
+            or max(abs(derivative.claimed), abs(_measured(derivative))) <= margin
+        ):
             continue  # a kink or a jump, or nothing to compare
-        elif (error := abs(slope.claimed - _measured(slope))) > margin:
-            found.wrong.append(slope)
-        elif error <= _TOLERANCE * abs(_measured(slope)):  # a small slope is within the margin whatever is claimed
-            found.right.append(slope)
-    return found
+        elif (error := abs(derivative.claimed - _measured(derivative))) > margin:
+            comparison.wrong.append(derivative)
+        elif error <= _TOLERANCE * abs(_measured(derivative)):  # a small one is within the margin whatever is claimed
+            comparison.correct.append(derivative)
+    return comparison
 
 
 def _judge(tests: list[BackwardTested]) -> Draft | str:
-    """Give a draft for one function, or else the reason why there is none, which is `_AGREES` if it is right."""
+    """Return a draft for one function, or else the reason why there is none, which is `_AGREES` if it is right."""
     if all(test.is_identity for test in tests):
         return "is the identity, so its backward is taken as meant"
     tests = [test for test in tests if not test.is_identity]
@@ -166,51 +174,55 @@ def _judge(tests: list[BackwardTested]) -> Draft | str:
     is_flat = any(_is_flat(entry.test, entry.compared) for entry in inputs)
     if is_flat or (faulty and any(test.has_few_levels for test in tests)):
         return "is flat, so its backward is taken as a stand-in"
-    if ignores_gradient := next((test for test in tests if not test.keeps_zero), None):
-        draft = _draft(ignores_gradient, "gives a gradient when it is given none")
+    if test_ignoring_gradient := next((test for test in tests if not test.keeps_zero), None):
+        draft = _draft(test_ignoring_gradient, "gives a gradient when it is given none")
         draft.evidence = "a derivative turns an incoming gradient of zero into zero"
-        draft.help, draft.severity = "multiply each slope by the incoming gradient", None if faulty else "note"
+        draft.help = "multiply each slope by the incoming gradient"
+        draft.severity = None if faulty else "note"
         return draft
     if not all(test.is_linear for test in tests):
         return "clips or rounds its gradient, which is taken as meant"
     # An argument that is right in places, and elsewhere only too small, has its derivative capped on purpose.
-    partly_right = {entry.tested.position for entry in inputs if entry.compared.right}
-    wrong = [entry for entry in faulty if not (entry.tested.position in partly_right and entry.is_only_damped)]
+    partly_correct = {entry.tested.position for entry in inputs if entry.compared.correct}
+    wrong = [entry for entry in faulty if not (entry.tested.position in partly_correct and entry.is_only_damped)]
     if not wrong:
         if faulty:
             return "caps its slope, which is taken as meant"
-        return _AGREES if partly_right else "has no slope to measure"
-    drafts = [_mismatch(*entry, has_right_input=bool(partly_right - {entry.tested.position})) for entry in wrong]
-    draft = min(drafts, key=lambda draft: draft.severity == "note")
+        return _AGREES if partly_correct else "has no slope to measure"
+    drafts = [_mismatch(*entry, has_correct_input=bool(partly_correct - {entry.tested.position})) for entry in wrong]
+    draft = min(drafts, key=lambda draft: draft.severity == "note")  # the first warning, or else the first note
     draft.count = len({id(entry.test) for entry in wrong})
     return draft
 
 
 def _is_flat(test: BackwardTested, compared: _Comparison) -> bool:
-    """Tell whether the forward pass is a step function, such as a quantiser, for which any backward is a stand-in."""
+    """Return whether the forward pass is a step function, such as a quantiser, for which any backward is a stand-in.
+
+    The signs are that a third of the derivatives are invented, or that half measure under a tenth of what is claimed.
+    """
     if 3 * len(compared.invented) >= max(compared.total, 1):
-        # A mask that is the wrong way round invents slopes too, but it also claims zero for the true ones.
-        return all(slope.claimed for slope in compared.wrong) or test.has_few_levels
-    # All that is left of the slope of a quantiser is that of its scale.
-    tiny = [slope for slope in compared.wrong if 10 * abs(_measured(slope)) < abs(slope.claimed)]
+        # A mask that is the wrong way round invents derivatives too, but it also claims zero for the true ones.
+        return all(derivative.claimed for derivative in compared.wrong) or test.has_few_levels
+    # All that is left of the derivative of a quantiser is that of its scale.
+    tiny = [derivative for derivative in compared.wrong if 10 * abs(_measured(derivative)) < abs(derivative.claimed)]
     return test.keeps_zero and 2 * len(tiny) >= max(compared.total, 1) and _factor(compared) is None
 
 
 def _factor(compared: _Comparison) -> float | None:
-    """Give the factor by which every claimed derivative differs from the measured one."""
-    ratios = [slope.claimed / (_measured(slope) or math.inf) for slope in compared.wrong]
+    """Return the one factor by which every claimed derivative differs from the measured one, or `None`."""
+    ratios = [derivative.claimed / (_measured(derivative) or math.inf) for derivative in compared.wrong]
     factor = statistics.median(ratios)
-    is_common = not compared.right and all(abs(ratio - factor) <= 0.02 * abs(factor) for ratio in ratios)
+    is_common = not compared.correct and all(abs(ratio - factor) <= _FACTOR_TOLERANCE * abs(factor) for ratio in ratios)
     return factor if is_common and factor else None
 
 
-def _mismatch(test: BackwardTested, tested: InputTested, compared: _Comparison, has_right_input: bool) -> Draft:
+def _mismatch(test: BackwardTested, tested: InputTested, compared: _Comparison, has_correct_input: bool) -> Draft:
     """Describe one argument's wrong derivative.
 
     It is a note if backward gives `None`, passes the gradient on unchanged, or looks like gradient reversal: a negative
     factor on the first argument, where another argument's derivative is right.
     """
-    worst = max(compared.wrong, key=lambda slope: abs(slope.claimed - _measured(slope)))
+    worst = max(compared.wrong, key=lambda derivative: abs(derivative.claimed - _measured(derivative)))
     factor = _factor(compared)
     argument = f"argument {tested.position + 1}"
     if tested.is_withheld:
@@ -221,7 +233,7 @@ def _mismatch(test: BackwardTested, tested: InputTested, compared: _Comparison, 
         problem = f"is not the derivative of its forward, for {argument}"
     draft = _draft(test, problem)
     draft.evidence = f"at one element it claims {worst.claimed:.4g}, and finite differences give {_measured(worst):.4g}"
-    is_reversal = factor is not None and factor < 0 and has_right_input and tested is test.inputs[0]
+    is_reversal = factor is not None and factor < 0 and has_correct_input and tested is test.inputs[0]
     draft.severity = "note" if tested.is_withheld or tested.is_passed_on or is_reversal else None
     return draft
 

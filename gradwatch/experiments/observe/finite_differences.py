@@ -1,7 +1,9 @@
-"""This module checks a custom Function's backward against finite differences, for `backwards.py`.
+"""This module checks a custom `autograd.Function`'s backward against finite differences, for `gradwatch check`.
 
-A *slope* is the derivative at one element of an input. The Function's results are weighted by random *upstream*
-gradients and summed, so each slope is one number, which backward *claims* and a small step on either side measures.
+`backwards.py` calls `measure` with copies of one call's arguments, and the rule `wrong-backward` judges the result. The
+Function's results are weighted by random *upstream* gradients and summed. So the derivative at one element of an input
+is one number, which backward *claims*, and a small step to either side measures. `CannotRun` gives the test up, with a
+reason for the report.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwatch.experiments.events import InputTested, Slope
+from gradwatch.experiments.events import Derivative, InputTested
 from gradwatch.experiments.observe import safety
 from gradwatch.experiments.observe.safety import CannotRun
 from gradwatch.model.errors import own_failure
@@ -29,19 +31,30 @@ _MOST_INPUTS = 6
 _STEPS = {torch.float64: 3e-4, torch.float32: 2e-3}
 """The step is this share of an input's typical size. Neither is tiny, as a Function may work in float32 inside."""
 _COARSE = 30
-"""Where the slopes disagree, a step this many times larger is tried too."""
+"""Where the derivatives disagree, a step this many times larger is tried too."""
 _SMALL = 2.0**-20
 """The upstream gradient is scaled by this, to see whether backward is linear in it."""
+_LINEAR_TOLERANCE = 0.01
+_AGREEMENT = 0.03
+_LEVELS_SHARE = 0.5
+"""A result has few levels if less than this share of its values are distinct, while more than this of the input's
+are."""
+_FEWEST_FOR_LEVELS = 16
+_MOST_FOR_LEVELS = 4096
 
 
 class Measured(NamedTuple):
-    """These are the last fields of `BackwardTested`, where they are explained."""
+    """This is what the test of one call has shown. The fields are the last ones of the event `BackwardTested`."""
 
     inputs: tuple[InputTested, ...]
     is_identity: bool
+    """This tells whether a result equals one of the inputs."""
     has_few_levels: bool
+    """This tells whether the first result takes far fewer values than the first input, as a quantiser's does."""
     is_linear: bool
+    """This tells whether the claimed gradients scale with the upstream ones."""
     keeps_zero: bool
+    """This tells whether upstream gradients of zero give claimed gradients of zero."""
 
 
 def backward_code(function: Any) -> CodeType | None:
@@ -76,82 +89,94 @@ def measure(function: Any, arguments: Sequence[Any], used: Container[int] | None
         for dtype in _STEPS:
             try:
                 return _Trial(function, arguments, dtype).measure(used)
-            except _Raised as error:
+            except _DtypeFailed as error:
                 failure = str(error)
     raise CannotRun(failure)
 
 
-class _Raised(Exception):
-    """The program's code cannot work in this type."""
+class _DtypeFailed(Exception):
+    """The Function could not be tested in this dtype, for the reason in the text. Another dtype may still do."""
 
 
 class _Trial:
     """A trial tests one call in one floating type. The Function runs on its own device, and the rest on the host."""
 
     def __init__(self, function: Any, arguments: Sequence[Any], dtype: torch.dtype) -> None:
-        self._function, self._dtype = function, dtype
+        self._function = function
+        self._dtype = dtype
         try:
             self._arguments = [
                 x.detach().to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in arguments
             ]
         except TypeError:  # MPS has no float64
-            raise _Raised(f"is on a device without {dtype}") from None
-        positions = [at for at, x in enumerate(arguments) if isinstance(x, Tensor) and x.requires_grad]
-        self._inputs = {at: reading.array(self._arguments[at]) for at in positions}
+            raise _DtypeFailed(f"is on a device without {dtype}") from None
+        positions = [position for position, x in enumerate(arguments) if isinstance(x, Tensor) and x.requires_grad]
+        self._inputs = {position: reading.array(self._arguments[position]) for position in positions}
+        """These are the values of the arguments that require a gradient, by their positions."""
         self._device = self._arguments[positions[0]].device
         self._outputs: dict[int, torch.dtype] = {}
-        """This holds the type of each floating result, by its place among all the results."""
+        """This holds the type of each floating result, by its index among all the results."""
         self._generator = torch.Generator().manual_seed(0)
 
     def _run(self, arguments: Sequence[Any], upstream: Sequence[Array] = ()) -> list[Any]:
-        """Give the floating results, or the gradients for `upstream`. Every call starts from the same random state."""
+        """Return the floating results, or the gradients for `upstream`. Every call starts from the same random
+        state."""
+        # The second `clone` makes each a non-leaf, which the Function may change in place.
         fresh = [
-            x.clone().requires_grad_(at in self._inputs).clone() if isinstance(x, Tensor) else x
-            for at, x in enumerate(arguments)
+            x.clone().requires_grad_(position in self._inputs).clone() if isinstance(x, Tensor) else x
+            for position, x in enumerate(arguments)
         ]
         try:
             with safety.quietly():
-                made = self._function.apply(*fresh)
-                made = made if isinstance(made, tuple) else (made,)
-                if not (results := [x for x in made if isinstance(x, Tensor) and x.requires_grad]):
-                    raise TypeError
+                outputs = self._function.apply(*fresh)
+                outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+                if not (results := [x for x in outputs if isinstance(x, Tensor) and x.requires_grad]):
+                    raise TypeError  # caught below, like an error of the Function's own
                 if upstream:
-                    return self._backward(results[0].grad_fn, made, upstream)
+                    return self._backward(results[0].grad_fn, outputs, upstream)
                 self._outputs = {result.output_nr: result.dtype for result in results}
                 return list(map(reading.array, results))
         except own_failure() as error:
-            raise _Raised(f"raised {type(error).__name__} when it was run again") from None
+            raise _DtypeFailed(f"raised {type(error).__name__} when it was run again") from None
 
-    def _backward(self, node: Any, made: tuple[Any, ...], upstream: Sequence[Array]) -> list[Array | None]:
+    def _backward(self, node: Any, outputs: tuple[Any, ...], upstream: Sequence[Array]) -> list[Array | None]:
         """Call the node's backward with the upstream gradients, and return the gradient it claims for each input."""
-        each = iter(upstream)
-        given = [
-            (_like(x, next(each)) if x.requires_grad else torch.zeros_like(x)) if isinstance(x, Tensor) else None
-            for x in made
-        ]
+        remaining = iter(upstream)
+        grad_outputs: list[Tensor | None] = []
+        for output in outputs:
+            if not isinstance(output, Tensor):
+                grad_outputs.append(None)
+            elif output.requires_grad:
+                grad_outputs.append(_like(output, next(remaining)))
+            else:
+                grad_outputs.append(torch.zeros_like(output))
         if not private.is_custom(node):
             raise TypeError
         with torch.no_grad():
-            claimed = node.apply(*given)
+            claimed = node.apply(*grad_outputs)
         claimed = claimed if isinstance(claimed, tuple) else (claimed,)
         return [
-            None if claimed[at] is None else reading.array(claimed[at].detach().sum_to_size(x.shape)).astype(np.float64)
-            for at, x in self._inputs.items()
+            None
+            if claimed[position] is None
+            else reading.array(claimed[position].detach().sum_to_size(x.shape)).astype(np.float64)
+            for position, x in self._inputs.items()
         ]
 
     def measure(self, used: Container[int] | None) -> Measured:
-        """Make sure that the Function repeats itself, and then measure each input's slopes and the kind of backward."""
+        """Make sure that the Function repeats itself, and then measure each input's derivatives and the kind of
+        backward."""
         results, again = self._run(self._arguments), self._run(self._arguments)
         if not all(np.isfinite(result).all() for result in results):
             raise CannotRun("gives values that are not finite")
         if not all(map(np.array_equal, results, again)):
             raise CannotRun("does not give the same result twice")
         if set(self._outputs.values()) != {self._dtype}:
-            raise _Raised("works in too few bits for finite differences")
+            raise _DtypeFailed("works in too few bits for finite differences")
         upstream = []
         for result, index in zip(results, self._outputs):
             drawn = reading.array(torch.randn(result.shape, generator=self._generator, device="cpu"))
-            upstream.append(drawn.astype(result.dtype) * (used is None or index in used))
+            weight = 1 if used is None or index in used else 0
+            upstream.append(drawn.astype(result.dtype) * weight)
         claimed, small, zero = (
             self._run(self._arguments, [scale * weights for weights in upstream]) for scale in (1, _SMALL, 0)
         )
@@ -165,54 +190,82 @@ class _Trial:
         pairs = [(grad, other) for grad, other in zip(claimed, small) if grad is not None and other is not None]
         tested = zip(list(self._inputs)[:_MOST_INPUTS], claimed)
         return Measured(
-            tuple(self._slopes(at, grad, results, upstream) for at, grad in tested if self._inputs[at].size),
-            any(np.array_equal(result.ravel(), x.ravel()) for result in results for x in inputs),
-            _distinct_share(results[0]) < 0.5 < _distinct_share(inputs[0]),
-            all(np.linalg.norm(grad - other / _SMALL) <= 0.01 * np.linalg.norm(grad) for grad, other in pairs),
-            not any(np.nan_to_num(grad).any() for grad in zero if grad is not None),
+            inputs=tuple(
+                self._measure_input(position, grad, results, upstream)
+                for position, grad in tested
+                if self._inputs[position].size
+            ),
+            is_identity=any(np.array_equal(result.ravel(), x.ravel()) for result in results for x in inputs),
+            has_few_levels=_distinct_share(results[0]) < _LEVELS_SHARE < _distinct_share(inputs[0]),
+            is_linear=all(
+                np.linalg.norm(grad - other / _SMALL) <= _LINEAR_TOLERANCE * np.linalg.norm(grad)
+                for grad, other in pairs
+            ),
+            keeps_zero=not any(np.nan_to_num(grad).any() for grad in zero if grad is not None),
         )
 
-    def _slopes(self, at: int, grad: Array | None, results: list[Array], upstream: list[Array]) -> InputTested:
-        """Compare the claimed gradient `grad` of input number `at` with finite differences, at a few elements."""
-        x = self._inputs[at]
+    def _measure_input(
+        self, position: int, grad: Array | None, results: list[Array], upstream: list[Array]
+    ) -> InputTested:
+        """Compare the claimed gradient `grad` of one input with finite differences, at a few elements."""
+        x = self._inputs[position]
         step = _STEPS[self._dtype] * (float(np.abs(x).mean()) or 1.0)
         claimed = np.zeros(x.size) if grad is None else grad.ravel()
-        # Half where backward claims a slope, since a sparse one would otherwise never be met.
+        # Take half of the elements where the claim is not zero, since a sparse gradient would otherwise never be met.
         order = reading.array(torch.randperm(x.size, generator=self._generator, device="cpu"))
         coordinates = [*order[claimed[order] != 0][: _COORDINATES // 2], *order[:_COORDINATES]]
-        slopes: list[Slope] = []
-        noise, tangent = 0.0, _tangent_at(x)
+        derivatives: list[Derivative] = []
+        noise = 0.0
+        tangent = _tangent_at(x)
         for index in list(dict.fromkeys(coordinates))[:_COORDINATES]:
             direction = tangent((np.arange(x.size) == index).astype(x.dtype))
             claim = float(claimed @ direction)
-            sides, rounding = self._sides(at, direction, step, results, upstream)
+            sides, rounding = self._differences(position, direction, step, results, upstream)
             if sides and not _agree(claim, sides):  # a solver's result moves in steps as large as its tolerance
-                coarse = self._sides(at, direction, _COARSE * step, results, upstream)[0]
-                sides = coarse if coarse and claim and _agree(claim, coarse) else sides
+                coarse, _ = self._differences(position, direction, _COARSE * step, results, upstream)
+                if coarse and claim and _agree(claim, coarse):
+                    sides = coarse
             if sides:
-                slopes.append(Slope(claim, *sides))
+                derivatives.append(Derivative(claim, *sides))
             noise = max(noise, rounding)
         is_passed_on = any(
             weights.size == x.size and ((claimed == weights.ravel()) | (claimed == 0)).all() for weights in upstream
         )
-        return InputTested(at, tuple(slopes), noise, grad is None, is_passed_on and bool(claimed.any()))
+        return InputTested(
+            position,
+            tuple(derivatives),
+            noise,
+            is_withheld=grad is None,
+            is_passed_on=is_passed_on and bool(claimed.any()),
+        )
 
-    def _sides(
-        self, at: int, direction: Array, step: float, results: list[Array], upstream: list[Array]
+    def _differences(
+        self, position: int, direction: Array, step: float, results: list[Array], upstream: list[Array]
     ) -> tuple[list[float], float]:
-        """Give the slopes backwards and forwards along a direction, or none, and how much of them may be rounding."""
-        flat, sides, noise = self._inputs[at].ravel(), [], 0.0
+        """Return the finite differences to the left and the right along a direction, and how much of them may be
+        rounding.
+
+        The list is empty if the step is lost to rounding, or changes the shape of a result.
+        """
+        flat = self._inputs[position].ravel()
+        sides = []
+        noise = 0.0
         for sign in (-1, 1):
             moved = flat + sign * step * direction
             taken = float(np.nan_to_num(moved - flat) @ direction) / (float(direction @ direction) or 1.0)
-            changed = self._run([_like(x, moved) if place == at else x for place, x in enumerate(self._arguments)])
+            changed = self._run(
+                [
+                    _like(x, moved) if other_position == position else x
+                    for other_position, x in enumerate(self._arguments)
+                ]
+            )
             if not taken or [new.shape for new in changed] != [old.shape for old in results]:
                 return [], noise
-            each = list(zip(changed, results, upstream))
+            compared = list(zip(changed, results, upstream))
             sides.append(
-                sum(float(((new - old).astype(np.float64) * weights).sum()) for new, old, weights in each) / taken
+                sum(float(((new - old).astype(np.float64) * weights).sum()) for new, old, weights in compared) / taken
             )
-            touched = sum(float(np.linalg.norm(old * weights * (new != old))) for new, old, weights in each)
+            touched = sum(float(np.linalg.norm(old * weights * (new != old))) for new, old, weights in compared)
             noise = max(noise, 4 * torch.finfo(self._dtype).eps * touched / step)
         return sides, noise
 
@@ -259,8 +312,8 @@ def _tangent_at(x: Array) -> Callable[[Array], Array]:
 
 
 def _agree(claim: float, sides: Sequence[float]) -> bool:
-    """Are both measured slopes within 3% of the claimed one?"""
-    return all(abs(side - claim) <= 0.03 * abs(claim) for side in sides)
+    """Return whether both finite differences are within the share `_AGREEMENT` of the claimed derivative."""
+    return all(abs(side - claim) <= _AGREEMENT * abs(claim) for side in sides)
 
 
 def _distinct_share(array: Array) -> float:
@@ -268,8 +321,8 @@ def _distinct_share(array: Array) -> float:
 
     It is low after quantising.
     """
-    counts = np.unique(np.abs(array.ravel()[:4096]), return_counts=True)[1]
-    if counts.sum() < 16:
+    _, counts = np.unique(np.abs(array.ravel()[:_MOST_FOR_LEVELS]), return_counts=True)
+    if counts.sum() < _FEWEST_FOR_LEVELS:
         return 1.0
     rest = int(counts.sum() - counts.max())
     return (len(counts) - 1) / rest if rest else 0.0
