@@ -70,7 +70,7 @@ class Capture(Probe):
 
     def before_backward(self, running: RunningPass) -> None:
         observer = self.observer
-        is_new_step = observer.updated_after in self._passes or observer.changes.cleared_at >= running.number - 1
+        is_new_step = observer.updated_after in self._passes or observer.leaf_events.cleared_at >= running.number - 1
         if is_new_step:
             self._passes = {}
             self._wanted = None

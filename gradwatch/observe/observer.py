@@ -45,6 +45,7 @@ from gradwatch.observe.tracing.shapes import Shapes
 from gradwatch.observe.tracking.accesses import Accesses
 from gradwatch.observe.tracking.changes import Changes, copy_versions
 from gradwatch.observe.tracking.finite import FiniteChecks
+from gradwatch.observe.tracking.leaf_events import LeafEvents
 from gradwatch.observe.tracking.leaves import LeafGroup
 from gradwatch.observe.tracking.norms import Norms
 from gradwatch.observe.tracking.optimizers import Optimizers, listed_in
@@ -119,8 +120,9 @@ class Observer:
         self.shapes: Shapes = Shapes()
         self.names: Names = Names(self, names)
         self.bindings: Bindings = Bindings(self, self.names)
+        self.leaf_events: LeafEvents = LeafEvents(self)
         self.changes: Changes = Changes(self)
-        self.finite: FiniteChecks = FiniteChecks(self, self.changes, self.names.of_module)
+        self.finite: FiniteChecks = FiniteChecks(self, self.leaf_events, self.names.of_module)
         self.norms: Norms = Norms(self)
         self.schedulers: Schedulers = Schedulers(self, self.names)
         self.loaders: Loaders = Loaders(self)
@@ -233,7 +235,7 @@ class Observer:
         if self.passes.by_thread.pop(threading.get_ident(), None):
             self.start_afresh()  # the last pass was cut off before its end could be seen
         is_inside_step = bool(self.steps.by_thread) and self.steps.pause(
-            call.frame, by_closure=False, was_active=was_step_active
+            call.frame, by_closure=False, has_fetched_grad=was_step_active
         )
         self.is_pass_compiled = call.is_compiled
         if call.is_compiled:
@@ -300,7 +302,7 @@ class Observer:
     def refresh(self) -> None:
         """Bring the counts up to date for a report in mid-run."""
         if private.is_in_backward() or self.steps.is_running():
-            self.changes.flush()
+            self.leaf_events.flush()
         else:
             self.changes.settle()
             self.probes.call_all("before_report")

@@ -117,7 +117,7 @@ def _report_fetch(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
         access = classify(frame)
     except own_failure() as error:
         return DISPATCHER.fail(error)
-    if access in (Access.BY_TORCH, Access.GLANCE) and private.graph_task_id() == -1:
+    if access in (Access.BY_TORCH, Access.METADATA) and private.graph_task_id() == -1:
         if access is Access.BY_TORCH:
             FETCHES.by_torch[id(tensor)] = None
             caller = frame.f_back if frame.f_code.co_name == "<listcomp>" else frame

@@ -99,7 +99,7 @@ def _clearing_begins(owner: object, frame: FrameType) -> MutableSequence[Any] | 
     is_known = QUIET_GRAD.is_allowed
     for observer in DISPATCHER.observers:
         changes = observer.changes
-        has_unreported_changes = changes.touched or changes.rescaled or changes.collected
+        has_unreported_changes = changes.touched or changes.rescaled or observer.leaf_events.collected
         if has_unreported_changes or not observer.pass_count:
             DISPATCHER.call(observer, observer.before_zero_grad, frame)
         record = observer.optimizers.by_id.get(id(owner))  # a weak reference to the optimizer

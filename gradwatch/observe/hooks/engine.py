@@ -77,7 +77,7 @@ def wrap_engine(original: Function) -> Function:
         if accumulates and private.graph_task_id() == -1:
             keeps_graph = any(args[_KEEP_AND_CREATE_GRAPH])
             is_compiled = private.is_in_compiled_region()
-            started = _begin(BackwardCall(outputs, keeps_graph, frame, is_compiled, is_limited=bool(inputs)))
+            started = _begin(BackwardCall(outputs, keeps_graph, frame, is_compiled, has_inputs=bool(inputs)))
         else:
             _report_other_call(outputs, inputs, accumulates)
         try:

@@ -121,7 +121,9 @@ def install(patches: Patches) -> None:
     )
     patches.wrap(*private.READ_CHECKPOINT, noticing(_checkpoint_read, is_after=True))
     for base in _SCHEDULER_BASES:
-        patches.wrap(base, "__init__", _reporting_to(lambda observer: observer.schedulers.made, with_snapshot=True))
+        patches.wrap(
+            base, "__init__", _reporting_to(lambda observer: observer.schedulers.scheduler_created, with_snapshot=True)
+        )
     report_step = _reporting_to(lambda observer: observer.schedulers.scheduler_stepped)
     report_load = _reporting_to(lambda observer: observer.loads.scheduler_loaded)
     for kind in vars(lr_scheduler).values():

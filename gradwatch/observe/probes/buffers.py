@@ -44,12 +44,12 @@ class _Buffer:
     module: weakref.ref[nn.Module]
     name: str
     is_statistic: bool
-    """This tells whether it is the running mean or variance of one of PyTorch's layers, which is known to start
+    """This is true if it is the running mean or variance of one of PyTorch's layers, which is known to start
     finite."""
     well_at: Moment | None
     """This marks when it was last seen to be finite."""
     is_mask: bool = False
-    """This tells whether it was not finite when first seen, or has `-inf` but neither NaN nor `inf`. Such a buffer is
+    """This is true if it was not finite when first seen, or has `-inf` but neither NaN nor `inf`. Such a buffer is
     not read again. A running statistic never counts as a mask."""
     broken: BrokenBuffer | None = None
     state: tuple[int, int] = (0, 0)
@@ -69,11 +69,11 @@ class Buffers(Probe):
         self._latest: tuple[GraphShape, Leaves, Moment] | None = None
         """This is the pass that is suspected, or else the latest that was sampled, with its step."""
         self._is_seen = False
-        """This tells whether the pass that did the damage was seen, so that its step is exact."""
+        """This is true if the pass that did the damage was seen, so that its step is exact."""
         self._suspicions = 0
 
     def modules(self) -> Iterator[nn.Module]:
-        """Give the modules that have buffers."""
+        """Return the modules that have buffers."""
         return (module for buffer in self._buffers.values() if (module := buffer.module()) is not None)
 
     def before_backward(self, running: RunningPass) -> None:
@@ -115,7 +115,7 @@ class Buffers(Probe):
                             self._buffers[id(module), name] = new
 
     def _checked(self) -> list[tuple[_Buffer, Tensor]]:
-        """Give the buffers that can be read and are no masks, with their tensors."""
+        """Return the buffers that can be read and are no masks, with their tensors."""
         pairs = []
         for key, watched in list(self._buffers.items()):
             if (module := watched.module()) is None:
@@ -125,7 +125,7 @@ class Buffers(Probe):
         return pairs
 
     def _nonfinite(self) -> list[tuple[_Buffer, Tensor]]:
-        """Give the buffers that have turned NaN or infinite. This waits for the device."""
+        """Return the buffers that have turned NaN or infinite. This waits for the device."""
         pairs, now, found = self._checked(), self.observer.now(), []
         for (watched, tensor), peak in zip(pairs, reading.peaks([tensor for _, tensor in pairs]).value()):
             if math.isfinite(peak or 0.0):
@@ -169,7 +169,7 @@ class Buffers(Probe):
             self.observer.emit(BuffersChecked(tuple(watched.broken for watched, _ in found if watched.broken)))
 
     def _forward(self, shape: GraphShape, module: nn.Module) -> tuple[Site, bool]:
-        """Give the line that calls the module, and whether that is inferred. Without a trace, give the line of
+        """Return the line that calls the module, and whether that is inferred. Without a trace, give the line of
         `backward()`."""
         traced_alike = self.observer.shapes.traced_alike(shape)
         spans = (

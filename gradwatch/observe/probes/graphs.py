@@ -62,7 +62,7 @@ class Graphs(Probe):
 
     @property
     def given(self) -> list[Tensor]:
-        """Give copies of the tokens that models were called with for this pass, if it is among the run's first."""
+        """Return copies of the tokens that models were called with for this pass, if it is among the run's first."""
         return self._given if self._given_for == self.observer.pass_count else []
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:
@@ -100,7 +100,7 @@ class Graphs(Probe):
         observer.queue.later([graph], lambda: observer.emit(GraphRead(graph.value(), is_whole)))
 
     def _is_traced_on_request(self, running: RunningPass) -> bool:
-        """Tell whether a rule wants the lines of this pass's model, and the line tracer has run for the pass."""
+        """Return whether a rule wants the lines of this pass's model, and the line tracer has run for the pass."""
         leaves = self.observer.schedule.purposes_of(Measurement.FORWARD_TRACE).get(Purpose.LINES)
         return bool(leaves and tracer().is_on and not leaves.isdisjoint(running.state.leaves))
 

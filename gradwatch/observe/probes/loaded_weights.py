@@ -94,7 +94,7 @@ class LoadedWeights:
         self._partial_loads.append((weakref.ref(module), load))
 
     def partial_loads(self) -> list[PartialLoad]:
-        """Give the loads that skipped some parameters of a module that is still alive."""
+        """Return the loads that skipped some parameters of a module that is still alive."""
         return [load for module, load in self._partial_loads if module() is not None]
 
     def sample_current(self, others: Iterable[TrackedLeaf]) -> dict[Leaf, CurrentWeight]:
@@ -107,7 +107,7 @@ class LoadedWeights:
 
 
 def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
-    """Tell whether what `torch.load` gave holds an optimizer's state, or a module's."""
+    """Return whether what `torch.load` gave holds an optimizer's state, or a module's."""
     dictionaries = _nested_dicts(content) if isinstance(content, dict) else ()
     return any(
         saved_size(dictionary) or any(str(key).endswith("weight") for key in islice(dictionary, _MOST_ENTRIES))
@@ -116,7 +116,7 @@ def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
 
 
 def may_hide_weights(content: object, is_sampled: bool) -> bool:
-    """Tell whether what `torch.load` gave may hold weights of which no sample was taken.
+    """Return whether what `torch.load` gave may hold weights of which no sample was taken.
 
     `is_sampled` says whether its tensors were sampled. An object of an unknown class may hold weights either way.
     """
@@ -144,7 +144,7 @@ def _samples_by_shape(candidates: Iterable[object]) -> SamplesByShape:
 
 
 def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:
-    """Give all that the value's nested containers hold, leaving out the state of optimizers."""
+    """Return all that the value's nested containers hold, leaving out the state of optimizers."""
     if not depth or not (issubclass(type(value), dict) or type(value) in (list, tuple)):
         yield value
     elif not isinstance(value, dict) or not saved_size(value):
@@ -153,7 +153,7 @@ def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:
 
 
 def _nested_dicts(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[dict[Any, Any]]:
-    """Give the dictionary and those nested in it, without looking inside an optimizer's state."""
+    """Return the dictionary and those nested in it, without looking inside an optimizer's state."""
     yield content
     if depth and not saved_size(content):
         for value in containers.members_of(content, _MOST_ENTRIES):
@@ -173,7 +173,7 @@ def _parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
 
 
 def _shares_memory(tensor: Tensor, given: object) -> bool:
-    """Tell whether `given` is another tensor over the same memory, as in the module's own `state_dict()`."""
+    """Return whether `given` is another tensor over the same memory, as in the module's own `state_dict()`."""
     is_comparable = isinstance(given, Tensor) and values.is_ordinary(given) and values.is_ordinary(tensor)
     return is_comparable and given is not tensor and given.data_ptr() == tensor.data_ptr() != 0  # type: ignore[attr-defined]
 

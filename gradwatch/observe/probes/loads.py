@@ -1,6 +1,6 @@
 """This probe remembers what the program loads from checkpoints, for the rule `partial-resume`.
 
-Wrappers round `torch.load` and the `load_state_dict` of modules, optimizers and schedulers call it. At the next
+Wrappers around `torch.load` and the `load_state_dict` of modules, optimizers and schedulers call it. At the next
 backward pass it sends one `LoadsChecked` event, with what was loaded and what the run is about to train with.
 `wrong-schedule` hears that too. A line that loads again and again is followed only the first few times.
 """
@@ -68,11 +68,12 @@ class Loads(Probe):
         """These are the sites of the loads since the last check."""
         self._checks: Counter[Site] = Counter()
         self._has_unknown_weights = False
-        """This tells whether weights may have been read that are not among those sampled since the last check. After a
+        """This is true if weights may have been read that are not among those sampled since the last check. After a
         check it stays true, since what was read before may be loaded later."""
 
     def _admit(self, frame: FrameType) -> Site | None:
-        """Give the line of a load and have the next pass checked, or give `None` if this load is not to be followed.
+        """Return the line of a load and have the next pass checked, or return `None` if this load is not to be
+        followed.
 
         Once a check is due (`is_kept_active`), every load counts, since it may replace an earlier one.
         """

@@ -1,6 +1,6 @@
 """This probe finds modules that are trained in eval mode, and collects the facts that tell why, for `wrong-mode`.
 
-A wrapper round `Module.train` tells it of each change of mode. After the first few calls of `eval()` from each line it
+A wrapper around `Module.train` tells it of each change of mode. After the first few calls of `eval()` from each line it
 listens, through the line tracer, for the module's next forward pass, and notes whether that pass went to a
 `backward()`. When a later backward pass reaches a module that is still in eval mode, it sends all that to the rules. If
 that line runs again, it may ask for a forward trace of what follows.
@@ -39,7 +39,7 @@ _TRACES_PER_SITE = 2
 _MOST_CALLS = 32
 """Of a longer validation or rollout, only this many calls are followed."""
 _FIRST_CHECKS = 64
-"""A program that changes modes round every pass is checked so often, and from then on only on sampled steps."""
+"""A program that changes modes around every pass is checked so often, and from then on only on sampled steps."""
 
 
 @dataclass(eq=False, slots=True)
@@ -59,7 +59,7 @@ class _Module:
     since: int = 0
     """This is the sequence number before which no node can belong to its next backward pass, as it was updated then."""
     is_repeated: bool = False
-    """This tells whether another line has called `eval()` again before any forward pass ran."""
+    """This is true if another line has called `eval()` again before any forward pass ran."""
     forwards_since: set[NextForward] = field(default_factory=set)
 
 
@@ -91,12 +91,12 @@ class Modes(Probe):
         """These are the modules whose next forward pass is being listened for."""
         self._has_started_tracer = False
         self._is_changed = False
-        """This tells whether a mode has been set since the rules were last told."""
+        """This is true if a mode has been set since the rules were last told."""
         self._has_found = False
-        """This tells whether the rules were last told of some module in eval mode."""
+        """This is true if the rules were last told of some module in eval mode."""
         self._checks = 0
         self._is_following = False
-        """This tells whether a forward trace is running for this probe."""
+        """This is true if a forward trace is running for this probe."""
         self._calls = 0
         """This counts the calls of outermost modules in that trace."""
 
@@ -129,12 +129,13 @@ class Modes(Probe):
         return next((tracked for tracked in found if tracked and tracked.is_stepped), None)
 
     def _updated_at(self, tracked: TrackedLeaf | None) -> int:
-        """Give the sequence number of the latest backward pass if the leaf's optimizer has stepped since, or else 0."""
+        """Return the sequence number of the latest backward pass if the leaf's optimizer has stepped since, or else
+        0."""
         observer = self.observer
-        if tracked and observer.shapes.ends:
+        if tracked and observer.shapes.pass_starts:
             for record in observer.optimizers.by_id.values():
                 if record.subject is tracked.owner and record.passes == observer.pass_count:
-                    return observer.shapes.ends[-1]
+                    return observer.shapes.pass_starts[-1]
         return 0
 
     def _listen(self, known: _Module, site: Site, frame: FrameType) -> None:
@@ -246,12 +247,12 @@ class Modes(Probe):
 
 
 def _has_spare_work(forward: NextForward | None) -> bool:
-    """Tell whether anything was computed there that no backward pass went through, and so is worth a trace."""
+    """Return whether anything was computed there that no backward pass went through, and so is worth a trace."""
     return forward is not None and (not forward.is_grad_enabled or forward.nodes_before_training > 0)
 
 
 def _first_number(running: RunningPass, since: int) -> int:
-    """Give the sequence number of the pass's earliest operation on this thread.
+    """Return the sequence number of the pass's earliest operation on this thread.
 
     Each thread counts for itself. A node with a number below `since` was made by another, such as a device's thread
     under `create_graph=True` or a worker of `nn.DataParallel`, and its number says nothing about time.
@@ -284,7 +285,7 @@ def _affected_layers(module: nn.Module) -> tuple[str, ...]:
 
 
 def _has_modes(module: nn.Module) -> bool:
-    """Tell whether this layer itself behaves differently in eval mode, as dropout and BatchNorm do."""
+    """Return whether this layer itself behaves differently in eval mode, as dropout and BatchNorm do."""
     state = vars(module)
     if isinstance(module, private.DROPOUT):
         return bool(state.get("p"))

@@ -56,7 +56,7 @@ def _plain(table: Mapping[Any, Any]) -> OptionValues:
 
 
 def _numbers(value: object) -> object:
-    """Give the value if it is a number or a short tuple of them, and otherwise `None`."""
+    """Return the value if it is a number or a short tuple of them, and otherwise `None`."""
     if isinstance(value, tuple | list):
         items = tuple(map(_numbers, value)) if len(value) <= _LONGEST_TUPLE else (None,)
         return None if None in items else items
@@ -65,7 +65,7 @@ def _numbers(value: object) -> object:
 
 @functools.lru_cache(maxsize=256)
 def _names_in_code(kind: type) -> frozenset[str]:
-    """Give the attributes and strings that an optimizer's class names in its methods, except in PyTorch's own."""
+    """Return the attributes and strings that an optimizer's class names in its methods, except in PyTorch's own."""
     others = (base for base in kind.__mro__ if not base.__module__.startswith(("torch.optim.", "builtins")))
     waiting = []
     for member in (getattr(value, "fget", value) for base in others for value in vars(base).values()):

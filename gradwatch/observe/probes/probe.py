@@ -1,7 +1,7 @@
 """This module says what a probe is, and calls those that are due.
 
 A probe measures something that would be too slow to measure on every step, such as whether gradients are all zeros.
-`tracking/passes.py` and `tracking/steps.py` call the active probes round each backward pass and each optimizer's step.
+`tracking/passes.py` and `tracking/steps.py` call the active probes around each backward pass and each optimizer's step.
 On a step that is not sampled, a probe is active only if a request or the pass itself triggers it, or if it has asked to
 stay.
 """
@@ -54,7 +54,7 @@ class StepRound(NamedTuple):
     optimizer: torch.optim.Optimizer
     record: TrackedOptimizer
     group: LeafGroup
-    """Its leaves, with or without a gradient, except those that a step round this one has taken."""
+    """Its leaves, with or without a gradient, except those that a step around this one has taken."""
     site: Site
     frame: FrameType
     round: int
@@ -96,7 +96,7 @@ class Probe:
 
     @property
     def is_kept_active(self) -> bool:
-        """Tell whether the probe is active because it has called `stay()`."""
+        """Return whether the probe is active because it has called `stay()`."""
         return self.kept_active_from <= self.observer.pass_count
 
     def before_backward(self, running: RunningPass) -> None:

@@ -22,7 +22,7 @@ from gradwatch.model.subjects import Site
 from gradwatch.observe import graph, private, values
 from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.probes.probe import Probe, Trigger
-from gradwatch.observe.tracing.shapes import MOST_ENDS
+from gradwatch.observe.tracing.shapes import MOST_PASS_STARTS
 from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
@@ -87,11 +87,11 @@ class Retention(Probe):
     def _search(self, backward: Site, frame: FrameType) -> None:
         """Tell the rules of each variable that keeps nodes of more than one finished pass."""
         shapes, found = self.observer.shapes, []
-        ends = list(shapes.ends)
+        ends = list(shapes.pass_starts)
         for path, tensors in list(self._holders(frame).items())[:_MOST_HOLDERS]:
             # Autograd numbers its nodes in sequence, so a node's number tells which pass it was made for.
             nodes = {node: bisect.bisect(ends, private.sequence_number(node)) for node in graph.Graph(tensors).nodes}
-            first_known = 0 if len(ends) < MOST_ENDS else 1
+            first_known = 0 if len(ends) < MOST_PASS_STARTS else 1
             kept = [node for node, index in nodes.items() if first_known <= index < len(ends)]
             if (passes := len({nodes[node] for node in kept})) > 1:
                 self._is_too_slow |= len(kept) - len(kept) // passes > _MOST_OLD_NODES
@@ -102,7 +102,7 @@ class Retention(Probe):
             self.observer.emit(GraphsHeld(found, backward, tuple(self.observer.names.files)))
 
     def _holders(self, frame: FrameType) -> dict[Path, list[Tensor]]:
-        """Give the tensors with a graph by the variable that holds them, except in a deque with a maximum length."""
+        """Return the tensors with a graph by the variable that holds them, except in a deque with a maximum length."""
         survey = self.observer.names.survey(frame)
         holders: dict[Path, list[Tensor]] = {}
         for sighting in survey.tensors.values():
@@ -122,13 +122,13 @@ def _mark(running: RunningPass) -> _Marked:
 
 
 def _container(path: Path) -> Path:
-    """Give the path up to its first numeric index, so that a list's items count together."""
+    """Return the path up to its first numeric index, so that a list's items count together."""
     first = next((at for at, (_, key) in enumerate(path.keys) if isinstance(key, int)), len(path.keys))
     return path._replace(keys=path.keys[:first])
 
 
 def _saved_bytes(nodes: Iterable[private.Node]) -> int | None:
-    """Add up the memory of the tensors that the nodes have saved, except weights. Give `None` if they cannot be
+    """Add up the memory of the tensors that the nodes have saved, except weights. Return `None` if they cannot be
     read."""
     if not private.CAN_SEE_SAVED_HOOKS:
         return None

@@ -91,7 +91,8 @@ class SuspectRows(Probe):
         )
 
     def norms(self, leaves: Leaves, squares: Sequence[float | None] | None) -> Mapping[Leaf, float]:
-        """Give the norm of each leaf's gradient in the update that is being recorded, which came with these squares."""
+        """Return the norm of each leaf's gradient in the update that is being recorded, which came with these
+        squares."""
         if self.observer.queue.is_delivering:  # `.grad` holds a later step's by now
             known = zip(leaves, squares) if squares and len(squares) == len(leaves) else ()
             return {leaf: math.sqrt(square) for leaf, square in known if square is not None}
@@ -103,7 +104,8 @@ class SuspectRows(Probe):
 
 
 def _last_layers(graph: Graph) -> list[Node]:
-    """Give the layers nearest to the loss. A linear layer's output gets its axes back from a view, which stands in."""
+    """Return the layers nearest to the loss. A linear layer's output gets its axes back from a view, which stands
+    in."""
     found: dict[Node, Node] = {}
     for node in graph.nodes:
         operation, below = operation_of(type(node)), children(node)
@@ -117,7 +119,7 @@ def _last_layers(graph: Graph) -> list[Node]:
 
 
 def _matrices(batch: Batch, count: int) -> Iterator[tuple[object, Matrix]]:
-    """Give each tensor that has an axis of `count` samples first or second, with one row for each sample."""
+    """Return each tensor that has an axis of `count` samples first or second, with one row for each sample."""
     usable = [(path, x) for path, x in batch.tensors if count in x.shape[:2] and x.numel() and not x.is_complex()]
     for (path, tensor), flat in zip(usable, reading.read([tensor for _, tensor in usable]).value()):
         array = flat.reshape(tuple(tensor.shape))
@@ -125,7 +127,7 @@ def _matrices(batch: Batch, count: int) -> Iterator[tuple[object, Matrix]]:
 
 
 def _is_finite(batch: Batch) -> bool | None:
-    """Tell whether the batch was finite as it was loaded, or give `None` where that is no longer known."""
+    """Return whether the batch was finite as it was loaded, or return `None` where that is no longer known."""
     is_unchanged = batch.is_unchanged()
     if is_unchanged and any(reading.is_nonfinite(tensor) for _, tensor in batch.tensors):
         return False

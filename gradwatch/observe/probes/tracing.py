@@ -64,7 +64,7 @@ class Tracing(Probe):
     # What other probes call.
 
     def wanted(self) -> dict[Purpose, frozenset[Leaf]]:
-        """Give the purposes for which a trace is still wanted, each with the leaves that it is about."""
+        """Return the purposes for which a trace is still wanted, each with the leaves that it is about."""
         asked = self.observer.schedule.purposes_of(Measurement.FORWARD_TRACE)
         wanted = {Purpose(purpose): leaves for purpose, leaves in asked.items()}
         if Purpose.CUTS in wanted and wanted[Purpose.CUTS] <= self._covered:
@@ -83,7 +83,7 @@ class Tracing(Probe):
         return self._mode is not None and not self._mode.is_finished and tracer().follower is self._mode
 
     def leaf_of(self, tensor: Tensor) -> Leaf | None:
-        """Give the tensor's leaf, if it is tracked. This runs amid the program's code, so it changes nothing."""
+        """Return the tensor's leaf, if it is tracked. This runs amid the program's code, so it changes nothing."""
         tracked = self.observer.registry.leaves.get(id(tensor))
         return tracked.leaf if tracked and tracked.ref() is tensor else None
 
@@ -130,7 +130,7 @@ class Tracing(Probe):
             observer.shapes.learn(shape, running.graph)
             lines.spans.forget_before(min(shape.numbers, default=0))
         is_unknown = observer.pass_count <= 2 or not observer.shapes.traced_alike(shape)
-        if is_unknown and observer.schedule.trace_next_pass(running.state.due):
+        if is_unknown and observer.schedule.trace_next_pass(running.state.schedule):
             self.keep_active()
         observer.finite.locate()
         if self.recorder:
@@ -151,7 +151,7 @@ class Tracing(Probe):
                 self._cover(recorder, self._uncovered(), self._uncovered())
 
     def _uncovered(self) -> frozenset[Leaf]:
-        """Give the leaves that `Purpose.CUTS` asks about, and that have not had a whole step traced yet."""
+        """Return the leaves that `Purpose.CUTS` asks about, and that have not had a whole step traced yet."""
         return self._served[Purpose.CUTS][1] - self._covered if Purpose.CUTS in self._served else frozenset()
 
     def _cover(self, recorder: Recorder, leaves: Set[Leaf], skipped: frozenset[Leaf]) -> None:

@@ -103,7 +103,7 @@ class _Check:
 
 
 def _first_casts(running: RunningPass, scaled: Collection[int]) -> list[Node]:
-    """Give the casts that are nearest the loss. The list is empty under a `GradScaler`, which keeps the gradient as
+    """Return the casts that are nearest the loss. The list is empty under a `GradScaler`, which keeps the gradient as
     large as it can be. `scaled` has the sequence numbers of the nodes that `GradScaler.scale` has lately made."""
     has_casts = any(kind.__name__ == private.CAST_NODE for kind in set(running.shape.kinds))
     if not has_casts or private.is_autograd_compiled() or not set(scaled).isdisjoint(running.shape.numbers):
@@ -121,7 +121,7 @@ def _first_casts(running: RunningPass, scaled: Collection[int]) -> list[Node]:
 
 
 def _leaves_below(tops: Sequence[Node]) -> dict[int, Tensor]:
-    """Give the leaves that these nodes were computed from, by `id`."""
+    """Return the leaves that these nodes were computed from, by `id`."""
     nodes, seen = list(tops), set(tops)
     for node in nodes:
         nodes += (child for child in children(node) if child not in seen)

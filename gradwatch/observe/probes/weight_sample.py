@@ -103,7 +103,8 @@ class WeightSample:
     # The rest is for when the reads have arrived.
 
     def grad_norms(self) -> dict[TrackedLeaf, float]:
-        """Give the norm of each gradient that could be read. Where its square left the range, the sample stands in."""
+        """Return the norm of each gradient that could be read. Where its square left the range, the sample stands
+        in."""
         found = {}
         for tracked, norm in zip(self.with_grad, self.norms.value() if self.norms else ()):
             sample = self.grads.value()[tracked]
@@ -115,8 +116,8 @@ class WeightSample:
         return found
 
     def relative_changes(self, moved: Moved) -> dict[TrackedLeaf, float]:
-        """Give ‖Δw‖/‖w‖ for each leaf that could be read both times, and has kept its size. A move away from all zeros
-        counts as 1."""
+        """Return ‖Δw‖/‖w‖ for each leaf that could be read both times, and has kept its size. A move away from all
+        zeros counts as 1."""
         found, by_rows = {}, moved.by_rows.value()
         with np.errstate(all="ignore"):
             for tracked, before, after in zip(self.tracked, self.before.value(), moved.after.value()):
@@ -128,7 +129,7 @@ class WeightSample:
         return found
 
     def aligned_grad(self, tracked: TrackedLeaf) -> Array | None:
-        """Give the gradient of the leaf's sampled elements, or `None` where that is not known."""
+        """Return the gradient of the leaf's sampled elements, or `None` where that is not known."""
         return None if tracked in self._sparse else self.grads.value().get(tracked)
 
 

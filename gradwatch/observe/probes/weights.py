@@ -59,7 +59,7 @@ class Weights(Probe):
         self._measured_at = 0
 
     def _are_sizes_due(self, step: int, last: int, group: LeafGroup) -> bool:
-        """Tell whether to measure this step's sizes, when they were last measured at the step `last`."""
+        """Return whether to measure this step's sizes, when they were last measured at the step `last`."""
         if self.observer.measures_every_sample or step - last >= max(_SMALLEST_GAP, step // _PARTS):
             return True
         is_open = [not tracked.is_settled for tracked in group.tracked if tracked.grad_state != NO_GRAD]
@@ -82,7 +82,7 @@ class Weights(Probe):
         schedule, moved = self.observer.schedule, before.sample.sample_again(step.group)
         digests = moved.after.then(digests_of)
         for index, tracked in enumerate(before.sample.tracked):
-            tracked.digest, tracked.digest_sample = ReadShare(index, digests), schedule.sampled
+            tracked.digest, tracked.digest_run = ReadShare(index, digests), schedule.sampled
         asked = schedule.wanted.get(Measurement.VALUES, frozenset())
         self.observer.queue.later(moved, self._emit_step, step.record.subject, before, moved, digests, asked)
 

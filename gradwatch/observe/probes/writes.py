@@ -79,8 +79,8 @@ class Writes(Probe):
             return
         for tracked, tensor, old, new in zip(self._watched, tensors, before, self._versions):
             # A write through `.data` raises no version of the leaf's.
-            is_aliased = tracked.is_replaced or any(
-                private.version(alias) != first for alias, first in tracked.counters
+            is_aliased = tracked.is_data_assigned or any(
+                private.version(alias) != first for alias, first in tracked.alias_versions
             )
             if old != new or (tracked in touched and is_aliased):
                 self._writes.setdefault((tracked, tracer().latest_site()), [])[1:] = [digest(tensor)]

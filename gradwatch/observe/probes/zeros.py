@@ -55,8 +55,8 @@ class Zeros(Probe):
             if check:
                 observer.queue.later(check.read(), self._emit_check, check, running.shape)
             self._test(reached)
-        is_short = running.waiting is None and len(reached.tracked) < len(running.group.tracked)
-        if is_short and not (running.has_failed or running.call.is_limited):
+        is_short = running.unreported is None and len(reached.tracked) < len(running.group.tracked)
+        if is_short and not (running.has_failed or running.call.has_inputs):
             unreached = {id(x) for x in running.group.tensors if get_grad(x) is None}
             for tensors, origin in withheld(running.graph, unreached, observer.shapes):
                 observer.emit(CutTraced(leaves_of(observer.registry.find_all(tensors).tracked), origin, True))

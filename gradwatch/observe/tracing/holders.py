@@ -58,7 +58,7 @@ def _scalars_in(recorder: Recorder, value: object, depth: int = 2) -> Iterator[T
 
 
 def _attributes(value: object) -> dict[str, object]:
-    """Give the attributes of an object of one of the program's own classes, and none for any other."""
+    """Return the attributes of an object of one of the program's own classes, and none for any other."""
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
     is_users = type(value).__module__ != "builtins" and (not file or author(file) is Author.USER)
     return object.__getattribute__(value, "__dict__") if is_users and type(value).__dictoffset__ else {}

@@ -95,7 +95,7 @@ class Tracer:
 
     @property
     def is_listening(self) -> bool:
-        """Tell whether it is on, and nothing else has taken the trace function's place."""
+        """Return whether it is on, and nothing else has taken the trace function's place."""
         return self.is_on and (self._is_paused or _gettrace() is self._on_call)
 
     def untraced(self, function: Callable[..., _T], *args: Any) -> _T:
@@ -112,8 +112,8 @@ class Tracer:
                 _settrace(self._on_call)
 
     def start(self, frame: FrameType | None, after_imports: bool = False) -> bool:
-        """Trace from `frame` on, or for longer. Give `False` where a debugger or a coverage tool is tracing, or inside
-        compiled code.
+        """Trace from `frame` on, or for longer. Return `False` where a debugger or a coverage tool is tracing, or
+        inside compiled code.
 
         With `after_imports`, an import that is running in the frames above is left to finish first.
         """
@@ -164,7 +164,7 @@ class Tracer:
         self.on_module = None
 
     def add_follower(self, follower: Follower) -> bool:
-        """Push our function mode. Give `False` where the program has a torch function mode of its own, there is a
+        """Push our function mode. Return `False` where the program has a torch function mode of its own, there is a
         follower already, the tracer is off, or this torch cannot do it."""
         if not private.HAS_FUNCTION_MODES:
             return False
@@ -199,7 +199,7 @@ class Tracer:
             self.lines_since_node.append((self._frame.f_code, self._line))
 
     def latest_site(self) -> Site:
-        """Give the site of the line that has just run."""
+        """Return the site of the line that has just run."""
         return site_of(self._frame, self._line)
 
     def _pause_for_import(self) -> Any:
@@ -225,7 +225,7 @@ class Tracer:
 
     @unseen
     def _call(self, frame: FrameType, event: str, argument: object) -> Any:
-        """Handle the call of a Python function, and give the trace function for its frame. This is the global trace
+        """Handle the call of a Python function, and return the trace function for its frame. This is the global trace
         function."""
         self.events += 1
         try:
@@ -266,7 +266,7 @@ class Tracer:
                 self.has_met_compiled_code = True
                 self.stop()
             elif kind is Kind.OTHER_TRACER or (kind is Kind.CHANGES_MODES and not self._hidden):
-                # While the follower is off the stack, a default device's mode comes and goes round each call.
+                # While the follower is off the stack, a default device's mode comes and goes around each call.
                 self.mode_changes += self.follower is not None
                 self.drop_follower()
             return self._pause_for_import() if kind is Kind.IMPORT and not self.follower else None
@@ -351,7 +351,7 @@ _started: list[weakref.ref[Tracer]] = []
 
 
 def tracer() -> Tracer:
-    """Give this thread's tracer. Both trace functions and sequence numbers belong to a thread."""
+    """Return this thread's tracer. Both trace functions and sequence numbers belong to a thread."""
     if (own := getattr(_local, "tracer", None)) is None:
         own = _local.tracer = Tracer()
         _started[:] = [*(ref for ref in _started if ref()), weakref.ref(own)]

@@ -50,7 +50,7 @@ class Recorder:
         """This holds the numbers that are still on their way from a device, each with the function that puts it in its
         record."""
         self.has_scalars = False
-        """This tells whether the ancestry of some scalar has been recorded."""
+        """This is true if the ancestry of some scalar has been recorded."""
         self._purposes: frozenset[Purpose] = frozenset()
         self._freed_by = freed_by
 
@@ -135,7 +135,7 @@ class Recorder:
         return GraphExit(nodes, freed_at)
 
     def _addends(self, operands: list[Any], output: Tensor, frame: FrameType) -> Addends | None:
-        """Describe the operands without a gradient of a sum, or give `None` if it has none."""
+        """Describe the operands without a gradient of a sum, or return `None` if it has none."""
         constants = [x for x in operands if not isinstance(x, Tensor) or not x.requires_grad]
         if is_overwritten := operands[0] is output and node_of(output).next_functions[0][0] is None:
             constants = [output]
@@ -163,7 +163,7 @@ def are_all_zeros(tensors: Sequence[Tensor]) -> Pending[list[bool]]:
 
 
 def holds_integers(tensor: Tensor) -> bool:
-    """Tell whether it is a plain tensor of integers or booleans, and no dispatch mode would see us compute on it."""
+    """Return whether it is a plain tensor of integers or booleans, and no dispatch mode would see us compute on it."""
     is_discrete = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
     is_supported = tensor.dtype.is_signed or tensor.element_size() == 1
     return is_discrete and is_supported and values.is_ordinary(tensor) and not private.is_intercepted()

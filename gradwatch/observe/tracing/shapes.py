@@ -28,7 +28,7 @@ from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.spans import Span
 
 MOST_SHAPES = 8
-MOST_ENDS = 128
+MOST_PASS_STARTS = 128
 MOST_RECENT = 4
 _MOST_SITES = 64
 _LONGEST_ALIGNMENT = 3000
@@ -43,7 +43,7 @@ class GraphShape(Struct, frozen=True):
     numbers: Sequence[int]
     """This holds the nodes' sequence numbers."""
     is_freed: bool = False
-    """This tells whether a backward pass has gone through the nodes and freed what they saved."""
+    """This is true if a backward pass has gone through the nodes and freed what they saved."""
 
 
 class TracedGraph(NamedTuple):
@@ -71,13 +71,13 @@ class Shapes:
     def __init__(self) -> None:
         self.recent: deque[GraphShape] = deque(maxlen=MOST_RECENT)
         """These are the shapes of the latest passes that have ended."""
-        self.ends: deque[int] = deque(maxlen=MOST_ENDS)
+        self.pass_starts: deque[int] = deque(maxlen=MOST_PASS_STARTS)
         """This holds the sequence number at which each of the latest passes began, leaving out those that keep their
         graph."""
         self._traced = BoundedDict[Line, deque[TracedGraph]](_MOST_SITES)
 
     def traced_alike(self, shape: GraphShape) -> TracedGraph | None:
-        """Give the traced pass from the same line that has this very shape, if there is one."""
+        """Return the traced pass from the same line that has this very shape, if there is one."""
         return next(
             (
                 candidate
@@ -101,7 +101,7 @@ class Shapes:
         self._traced[shape.site.file_line].append(TracedGraph(shape, spans, children))
 
     def freed_by(self, node: Node) -> GraphShape | None:
-        """Give the earliest of the recent passes that went through the node and freed what it had saved."""
+        """Return the earliest of the recent passes that went through the node and freed what it had saved."""
         number = private.sequence_number(node)
         is_operation = type(node) is not private.AccumulateGrad
         return next(
@@ -114,7 +114,7 @@ class Shapes:
         )
 
     def origin(self, node: Node, within: GraphShape | None = None) -> Origin:
-        """Give the operation and the line that made a node. `within` is the shape of a graph that holds the node, if
+        """Return the operation and the line that made a node. `within` is the shape of a graph that holds the node, if
         that has had no backward pass."""
         number = private.sequence_number(node)
         shape = next(
@@ -141,7 +141,7 @@ class Shapes:
 
 
 def _counterpart(shape: GraphShape, index: int, other: GraphShape) -> int | None:
-    """Give the node of the other graph that stands in a like run of operations."""
+    """Return the node of the other graph that stands in a like run of operations."""
     ours, theirs = (
         sorted(range(len(candidate.kinds)), key=candidate.numbers.__getitem__) for candidate in (shape, other)
     )

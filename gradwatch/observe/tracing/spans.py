@@ -43,7 +43,7 @@ class Spans(list[Span]):
         """Another thread is known to have given out these sequence numbers too."""
 
     def find(self, number: int) -> Span | None:
-        """Give the line that made the node with this sequence number, if it was traced."""
+        """Return the line that made the node with this sequence number, if it was traced."""
         index = bisect.bisect_right(self, number, key=_start_of) - 1
         is_traced = index >= 0 and number < self[index].end
         return self[index] if is_traced and number not in self._shared else None

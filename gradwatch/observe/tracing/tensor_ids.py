@@ -32,7 +32,7 @@ class TensorIds:
 
     def __init__(self, leaf_of: Callable[[Tensor], Leaf | None]) -> None:
         self.follows_memory = self.walks_earlier_graphs = False
-        """This tells whether `alias_of`, and whether `made_from`, is filled in."""
+        """This is true if `alias_of`, and whether `made_from`, is filled in."""
         self._leaf_of = leaf_of
         self._known: dict[int, tuple[Ref, Value]] = {}
         """What is known of each tensor is kept by its `id`."""
@@ -45,7 +45,7 @@ class TensorIds:
         self._walks = 0
 
     def find(self, tensor: object) -> Value | None:
-        """Give the latest description of a tensor, or `None` if the trace has not met it."""
+        """Return the latest description of a tensor, or `None` if the trace has not met it."""
         entry = self._known.get(id(tensor))
         return entry[1] if entry and entry[0]() is tensor else None
 
@@ -89,7 +89,7 @@ class TensorIds:
         return entry[1] if entry and entry[0]() is storage else None
 
     def take_dead(self) -> list[TensorId]:
-        """Give the tensors that have died since the last call."""
+        """Return the tensors that have died since the last call."""
         numbers = []
         while self._dead:
             ref, key, number = self._refs.pop(id(self._dead.pop()))

@@ -50,7 +50,7 @@ class ZeroCheck:
         self._hooks = NodeHooks(((places[node], node) for node in islice(inner, _MOST_HOOKS)), self._measure)
 
     def _saved_operands(self, graph: Graph, traced: TensorIds | None) -> Iterator[Tensor]:
-        """Give the saved tensors whose being all zeros could explain a zero gradient, and note whose they are."""
+        """Return the saved tensors whose being all zeros could explain a zero gradient, and note whose they are."""
         relus = [node for node in self._nodes if node.operation == "Relu"]
         before_relus = {child for relu in relus for child in relu.children}
         for place, (node, plain) in enumerate(zip(graph.nodes, self._nodes)):
@@ -85,7 +85,7 @@ class ZeroCheck:
         return [self._saved_are_zero, *self._peaks]
 
     def result(self, shapes: Shapes, shape: GraphShape) -> ZerosChecked:
-        """Give the measurements as an event, once the values from `read` have arrived."""
+        """Return the measurements as an event, once the values from `read` have arrived."""
         zeroed: dict[int, tuple[int, ...]] = {}
         for (place, count, fed, _), pending in zip(self._sizes, self._peaks):
             if any((peaks := pending.value())[:count]):
@@ -117,7 +117,7 @@ def _describe(node: Node, places: dict[Node, int], leaf_of: Callable[[Tensor], L
 
 
 def _below(top: Node, seen: set[Node]) -> Iterator[Node]:
-    """Give the node and all that it was computed from, leaving out those already `seen`."""
+    """Return the node and all that it was computed from, leaving out those already `seen`."""
     waiting = [top]
     while waiting:
         if (node := waiting.pop()) not in seen:
@@ -127,7 +127,7 @@ def _below(top: Node, seen: set[Node]) -> Iterator[Node]:
 
 
 def withheld(graph: Graph, unreached: Collection[int], shapes: Shapes) -> Iterator[tuple[list[Tensor], Origin]]:
-    """Give the leaves that the pass gave nothing, grouped by the custom `backward` above them, with its line.
+    """Return the leaves that the pass gave nothing, grouped by the custom `backward` above them, with its line.
     `unreached` has their `id`s."""
     seen: set[Node] = set()
     for node in graph.nodes:

@@ -1,9 +1,8 @@
 """This module collects tensors that are to be measured alike, so that many of them cost one kernel and one copy.
 
-`changes.py` uses it to test gradients for zeros, and to hash weights so as to see whether they have changed. A *read*
-computes such numbers on the device and starts to copy them to the CPU. It gives a `Pending` (see `observe/reading.py`),
-whose value may arrive later. `registry.py` and `probes/weights.py` make their own reads, and give each leaf its
-`ReadShare` of them.
+`leaf_events.py` uses it to test gradients for zeros, and to hash weights so as to see whether they have changed. A
+*read* computes such numbers on the device and starts to copy them to the CPU. It returns a `Pending`, whose value may
+arrive later. `registry.py` and `probes/weights.py` start their own reads, and make a `ReadShare` for each tensor.
 """
 
 from __future__ import annotations
@@ -31,7 +30,7 @@ class ReadShare(Generic[_T]):
         self.index, self.pending = index, pending
 
     def value(self) -> _T | None:
-        """Give the tensor's result, or `None` if the read was never started, as after an interruption."""
+        """Return the tensor's result, or `None` if the read was never started, as after an interruption."""
         return self.pending.value()[self.index] if self.pending else None
 
 
@@ -46,14 +45,15 @@ class BatchedReads(Generic[_T]):
         self._sent = sent
 
     def add(self, tensor: Tensor) -> ReadShare[_T]:
-        """Have the tensor measured at the next `send`, which has to come before the program changes it."""
+        """Have the tensor measured at the next `send`, which has to come before the program changes the tensor."""
         self._shares.append(share := ReadShare[_T](len(self.tensors)))
         self.tensors.append(tensor)
         return share
 
     def send(self) -> None:
         """Start one read of all the tensors that were added since the last call."""
-        tensors, shares, self.tensors, self._shares = self.tensors, self._shares, [], []
+        tensors, self.tensors = self.tensors, []
+        shares, self._shares = self._shares, []
         if tensors:
             self._sent.append(pending := self._measure(tensors))
             for share in shares:
@@ -61,7 +61,8 @@ class BatchedReads(Generic[_T]):
 
 
 def digests_of(samples: list[Any]) -> list[int | None]:
-    """Hash each of these samples, which have already been copied to the CPU."""
+    """Hash each of these samples, which are arrays on the CPU. A sample that could not be read is `None`, and stays
+    so."""
     return list(map(reading.digest_of, samples))
 
 

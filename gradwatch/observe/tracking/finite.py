@@ -1,11 +1,16 @@
-"""This module checks that the gradient of every update is finite, and tells the rule `nonfinite-grad` of one that is
-not.
+"""This module checks that the gradient of every update is finite. It sends `NonfiniteUpdate` to the rule
+`nonfinite-grad` for one that is not, with the operation that probably made the NaN.
 
-The check is the gradient's norm, which on a device may arrive several steps late. So each backward pass leaves a
-`PassSuspects`, in which a probe may have noted where a NaN was made, and each update in doubt leaves an `UpdateCheck`.
-A fused step under a `GradScaler` is not checked, since its kernel skips such an update.
+The check is the gradient's norm, which on a device may arrive several steps late, when the graph is gone. So each
+backward pass has a `PassSuspects`, in which `probes/nonfinite_cause.py` may leave evidence of where a NaN was made.
+`steps.py`, or `accesses.py` for an update *by hand* (without an optimizer), calls `check` before the update. Unless the
+norm is known to be finite, that returns an `UpdateCheck`, which `judge` decides once the norm has arrived. A fused step
+under a `GradScaler` is not checked, since its kernel skips such an update.
 
-It also tells `nonfinite-loss` where a loss turned NaN or infinite.
+It also sends `LossExplained` to `nonfinite-loss`, which says where a loss turned NaN or infinite.
+
+A *leaf* is a tensor that gets a `.grad`, and a model is known here by the first leaf of its pass. The line of an
+operation is known only if a graph like its own was *traced*, which few forward passes are.
 """
 
 from __future__ import annotations
@@ -25,19 +30,19 @@ from gradwatch.observe import private, reading
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.shapes import GraphShape
 from gradwatch.observe.tracking import nonfinite
-from gradwatch.observe.tracking.changes import Changes
+from gradwatch.observe.tracking.leaf_events import LeafEvents
 from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf, leaves_of
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _MOST_REPORTS = 8
-"""Weights that are NaN stay so. After this many updates of a model, no more time goes into finding out why."""
+"""Weights that are NaN stay so. After this many bad updates of a model, they are reported without a cause."""
 _MOST_BROKEN_MODELS = 8
 """Causes are looked for in at most this many models."""
 _PASSES_AFTER_A_BAD_LOSS = 4
-"""This many passes wait for their loss, so that a NaN that comes again is explained while its saved tensors are
-there."""
+"""After a loss that is not finite, this many passes wait for their loss to arrive from the device, so that a NaN that
+comes again is explained while the graph's saved tensors are still there."""
 
 
 class PassSuspects(Struct, eq=False):
@@ -46,25 +51,29 @@ class PassSuspects(Struct, eq=False):
     number: ev.PassNumber
     shape: GraphShape
     tracked: Sequence[TrackedLeaf]
-    """The pass's leaves, in the order of its graph."""
+    """These are the pass's leaves, in the order of its graph."""
     culprit: nonfinite.Culprit | None = None
+    """This is the node that is to blame, once one has been found."""
     has_bad_loss: bool = False
     batch: nonfinite.BatchCheck | None = None
+    """This notes whether the first layers' data was finite. It is `None` if that was not checked, or has been read."""
     backward: nonfinite.BackwardCheck | None = None
+    """This notes, likewise, whether the gradients at the risky nodes were finite."""
 
     def find_culprit(self) -> nonfinite.Culprit | None:
-        """Read what was noted on the device while the pass ran."""
-        batch, backward, self.batch, self.backward = self.batch, self.backward, None, None
+        """Return the node that is to blame, if any. The first call may wait for the device, to read the two checks."""
+        batch, self.batch = self.batch, None
+        backward, self.backward = self.backward, None
         if batch and self.has_bad_loss:
             self.culprit = self.culprit or batch.culprit()
-        if backward and not self.culprit and (found := backward.culprit()):
-            # With such a loss, a slope that is not finite most likely belongs to a value that is not.
-            self.culprit = found._replace(phase="forward", is_certain=False) if self.has_bad_loss else found
+        if backward and not self.culprit and (culprit := backward.culprit()):
+            # If the loss is bad too, a derivative that is not finite most likely belongs to a value that is not.
+            self.culprit = culprit._replace(phase="forward", is_certain=False) if self.has_bad_loss else culprit
         return self.culprit
 
 
 class UpdateCheck(NamedTuple):
-    """This holds the gradient of an update that is not known to be finite."""
+    """This describes an update whose gradient is not known to be finite. `site` is the line that makes the update."""
 
     tracked: Sequence[TrackedLeaf]
     site: Site
@@ -73,31 +82,35 @@ class UpdateCheck(NamedTuple):
     passes: tuple[PassSuspects, ...]
     """These are the passes since the latest clear that may hold the cause."""
     squares: Pending[list[Any]]
+    """These add up to the gradient's squared norm. If they arrive late, there is one for each leaf."""
     counts: Mapping[TrackedLeaf, int] | None
-    """This counts the elements that are not finite, or is `None` where the gradient was gone by the time that the news
-    came."""
+    """For each leaf whose gradient is not finite, this counts the bad elements. It is `None` if the norm had not
+    arrived before the update, since the gradient may be gone afterwards."""
 
 
 class FiniteChecks:
     """This class makes the checks, and reports each update that fails one with its likeliest cause."""
 
-    def __init__(self, observer: Observer, changes: Changes, name_of: Callable[[Any], str]) -> None:
+    def __init__(self, observer: Observer, leaf_events: LeafEvents, name_of: Callable[[Any], str]) -> None:
         self.latest: PassSuspects | None = None
+        """This is the latest backward pass. `passes.py` sets it."""
         self.by_hand: deque[tuple[UpdateCheck, ev.Moment]] = deque()
-        """This holds the checks of hand-written updates that have yet to show in the weights."""
+        """These are the checks of updates by hand that may not have been made yet, each with the step that it belongs
+        to."""
         self.waits_until: ev.PassNumber = 0
-        """Up to this pass, each loss is waited for."""
+        """Up to the pass with this number, `passes.py` waits for each loss to arrive from the device."""
         self._observer = observer
-        self._changes = changes
+        self._leaf_events = leaf_events
         self._name_of = name_of
         self._passes: deque[PassSuspects] = deque(maxlen=64)
+        """These are the passes that were given to `keep`. Those from before a clear of the gradients are dropped."""
         self._unlocated: list[tuple[ev.NonfiniteUpdate, PassSuspects]] = []
         """This holds each model's first report, with its pass, while the line of its cause is unknown or borrowed."""
         self._reports: Counter[TrackedLeaf | None] = Counter()
         """This counts the updates that were reported, by the first leaf of the pass that was blamed."""
 
     def wants_cause(self, suspects: PassSuspects) -> bool:
-        """Tell whether it is still worth finding out where a NaN in this pass's model comes from."""
+        """Return whether it is still worth finding out where a NaN in this pass's model comes from."""
         count = self._reports[next(iter(suspects.tracked), None)]
         return count < _MOST_REPORTS and (count > 0 or len(self._reports) < _MOST_BROKEN_MODELS)
 
@@ -109,14 +122,14 @@ class FiniteChecks:
 
     def keep(self, suspects: PassSuspects) -> None:
         """Keep what is known of a pass, for as long as an update may apply a NaN that it has made."""
-        if self._passes and self._passes[-1].number <= self._changes.cleared_at:
+        if self._passes and self._passes[-1].number <= self._leaf_events.cleared_at:
             self._passes.clear()
         self._passes.append(suspects)
         if suspects.batch or suspects.culprit:
             self._observer.queue.later((), self._explain_loss, suspects)
 
     def _uncleared(self) -> tuple[PassSuspects, ...]:
-        is_current = self._passes and self._passes[-1].number > self._changes.cleared_at
+        is_current = self._passes and self._passes[-1].number > self._leaf_events.cleared_at
         return tuple(self._passes) if is_current else ()
 
     def _explain_loss(self, suspects: PassSuspects) -> None:
@@ -124,69 +137,65 @@ class FiniteChecks:
             self._observer.emit(LossExplained(origin))
 
     def check(self, group: LeafGroup, squares: Pending[list[Any]], site: Site) -> UpdateCheck | None:
-        """Begin to check an update of these leaves, which all have a gradient. Give `None` if those are known to be
-        finite."""
+        """Begin to check an update of these leaves, which all have a gradient. `squares` add up to its squared norm.
+
+        Return `None` if the gradients are already known to be finite.
+        """
         counts = None
         if squares.has_arrived or self._observer.queue.always_waits:
             if math.isfinite(sum(filter(None, squares.value()))):
                 return None
-            grads = list(map(private.get_grad, group.tensors))
-            found = zip(group.tracked, grads, reading.peaks(grads).value())  # type: ignore[arg-type]
-            broken = ((tracked, grad) for tracked, grad, peak in found if not math.isfinite(peak or 0.0))
-            if not (counts := {tracked: reading.nonfinite_count(grad) for tracked, grad in broken}):  # type: ignore[arg-type]
+            grads: list[Any] = list(map(private.get_grad, group.tensors))
+            counts = {
+                tracked: reading.nonfinite_count(grad)
+                for tracked, grad, peak in zip(group.tracked, grads, reading.peaks(grads).value())
+                if not math.isfinite(peak or 0.0)
+            }
+            if not counts:  # only the squares have overflowed
                 return None
         return UpdateCheck(group.tracked, site, self.latest, self._uncleared(), squares, counts)
 
     def judge(self, check: UpdateCheck, is_applied: bool, moment: ev.Moment | None = None) -> None:
         """Report the update, if it is not finite, once its numbers have arrived.
 
-        `is_applied` tells that the optimizer is known to apply `.grad` as it is. Otherwise the update has to have been
-        made by now, and the weights decide.
+        `is_applied` is true if the optimizer is known to apply `.grad` as it is. Otherwise the update has to have been
+        made by now, and only leaves whose weights are no longer finite count. `moment` gives its step, if that is past.
         """
         self._observer.queue.later([check.squares], self._judge, check, is_applied, moment)
 
     def judge_by_hand(self) -> None:
-        """Judge the updates by hand that have had their time to show in the weights."""
+        """Judge the checks in `by_hand`. Call it when those updates, if they come at all, have been made."""
         while self.by_hand:
             check, moment = self.by_hand.popleft()
             self.judge(check, False, moment)
 
     def _judge(self, check: UpdateCheck, is_applied: bool, moment: ev.Moment | None) -> None:
         if check.counts:
-            suspects = list(check.counts)
-            certain = set(suspects if is_applied else ())
+            candidates = list(check.counts)
+            certain = set(candidates if is_applied else ())
         else:
-            found = list(zip(check.tracked, check.squares.value()))
-            suspects = [tracked for tracked, square in found if not math.isfinite(square or 0.0)]
-            certain = {tracked for tracked, square in found if is_applied and math.isnan(square or 0.0)}
+            squares = list(zip(check.tracked, check.squares.value()))
+            candidates = [tracked for tracked, square in squares if not math.isfinite(square or 0.0)]
+            certain = {tracked for tracked, square in squares if is_applied and math.isnan(square or 0.0)}
         # A square may have overflowed, or the program may have skipped or repaired the gradient. The weights tell.
-        if doubted := [tracked for tracked in suspects if tracked not in certain]:
+        if doubted := [tracked for tracked in candidates if tracked not in certain]:
             living = self._observer.registry.living(doubted)
             peaks = reading.peaks(living.tensors).value()
             certain.update(tracked for tracked, peak in zip(living.tracked, peaks) if not math.isfinite(peak or 0.0))
-            certain.update(
-                member for member in doubted if member.ref() is None and (member.is_stepped or member.updated_at)
-            )
+            for tracked in doubted:  # a leaf that has died cannot be looked at, so it counts if it was being trained
+                if tracked.ref() is None and (tracked.is_stepped or tracked.updated_at):
+                    certain.add(tracked)
         if certain:
-            self.report(check, list(filter(certain.__contains__, suspects)), moment or self._observer.now())
+            self.report(check, list(filter(certain.__contains__, candidates)), moment or self._observer.now())
 
     def report(self, check: UpdateCheck, broken: Sequence[TrackedLeaf], moment: ev.Moment) -> None:
         """Send the event for an update in which these leaves' gradients were not finite."""
-        is_broken = set(broken).__contains__
-        passes = (
-            backward for backward in (*check.passes, check.latest) if backward and any(map(is_broken, backward.tracked))
-        )
-        suspects = next(
-            (backward for backward in passes if self.wants_cause(backward) and backward.find_culprit()), check.latest
-        )
-        # A loss that is not finite spoils every leaf, so their pattern would say nothing of its cause.
-        if suspects and not suspects.culprit and not suspects.has_bad_loss and self.wants_cause(suspects):
-            traced_alike = self._observer.shapes.traced_alike(suspects.shape)
-            culprit = nonfinite.by_spread(suspects.shape.kinds, traced_alike, list(map(is_broken, suspects.tracked)))
-            suspects = replace(suspects, culprit=culprit)
+        suspects = self._pass_to_blame(check, set(broken))
+        origin = None
+        if suspects and self.wants_cause(suspects):
+            origin = self._origin(suspects)
         size = sum(tracked.leaf.size for tracked in check.tracked)
         share = sum(check.counts.values()) / max(size, 1) if check.counts else None
-        origin = self._origin(suspects) if suspects and self.wants_cause(suspects) else None
         backward = suspects.shape.site if suspects else NOWHERE
         event = ev.NonfiniteUpdate(leaves_of(broken), check.site, moment.step, backward, origin, share)
         if suspects and self.wants_cause(suspects):
@@ -196,11 +205,25 @@ class FiniteChecks:
             self._reports[model] += 1
         self._observer.emit(event)
 
-    def locate(self) -> None:
-        """Report a model's first NaN again if tracing has found a better line for its cause. A pass has just begun.
+    def _pass_to_blame(self, check: UpdateCheck, broken: set[TrackedLeaf]) -> PassSuspects | None:
+        """Return the earliest pass that reached a broken leaf and has a culprit. Failing that, return the latest pass,
+        with a culprit guessed from which of its leaves are broken, if possible."""
+        for suspects in filter(None, (*check.passes, check.latest)):
+            if not broken.isdisjoint(suspects.tracked) and self.wants_cause(suspects) and suspects.find_culprit():
+                return suspects
+        latest = check.latest
+        # A loss that is not finite spoils every leaf, so their pattern would say nothing of its cause.
+        if not latest or latest.culprit or latest.has_bad_loss or not self.wants_cause(latest):
+            return latest
+        traced_alike = self._observer.shapes.traced_alike(latest.shape)
+        is_broken = [tracked in broken for tracked in latest.tracked]
+        return replace(latest, culprit=nonfinite.by_spread(latest.shape.kinds, traced_alike, is_broken))
 
-        The line is settled once the same model has run the same graph under the tracer. Until then it is unknown, or
-        borrowed from a graph that only looks alike.
+    def locate(self) -> None:
+        """Report a model's first NaN again if tracing has found a better line for its cause.
+
+        `probes/tracing.py` calls this as a pass begins. The line is settled once the same model has run the same graph
+        while traced. Until then it is unknown, or borrowed from a graph that only looks alike.
         """
         waiting, self._unlocated = self._unlocated, []
         for event, suspects in waiting:
@@ -225,6 +248,7 @@ class FiniteChecks:
         return cause._replace(origin=cause.origin._replace(is_inferred=True))
 
     def _origin(self, suspects: PassSuspects) -> NonfiniteOrigin | None:
+        """Describe the pass's culprit with its operation, line and module, or return `None` if it has none."""
         if (culprit := suspects.culprit) is None:
             return None
         location = self._observer.shapes.locate(suspects.shape, culprit.node)

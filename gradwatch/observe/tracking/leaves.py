@@ -1,6 +1,10 @@
-"""This module holds `TrackedLeaf`, the observer's record of one leaf tensor, and helpers for many such records at once.
+"""This module holds `TrackedLeaf`, the observer's record of one *leaf*, which is a tensor that gets a `.grad`.
 
-The helpers keep their loops in C, since a Python call for each tensor on each step would cost too much.
+`registry.py` makes the records. The other modules of this package compare them with the tensors to learn what the
+program has done. A *version* is PyTorch's `_version`, which rises with each in-place change. An update *by hand* is one
+without an optimizer, and a *site* is a line of the program.
+
+The helpers for many records at once make no Python call for each, since they run on every training step.
 """
 
 from __future__ import annotations
@@ -28,17 +32,20 @@ GradState = tuple[int, int]
 """This is a gradient's `id` and version. An assignment to `.grad` is seen as it happens, so a reused `id` is
 harmless."""
 NO_GRAD: GradState = (id(None), private.NO_VERSION)
+"""This is the state of a `.grad` that is `None`. It is often compared by identity."""
 NO_MODULE = SimpleNamespace(training=None)
+"""This stands in for the module of a leaf that has none, so that `.training` can be read without a test."""
 _exhaust = deque[Any](maxlen=0).extend
+"""This runs an iterator to its end, in C."""
 
 
 class GradStatus(enum.Enum):
     """This tells what has last happened to the values in a leaf's `.grad`."""
 
     FRESH = enum.auto()
-    """A pass or the program has written them, and nothing has used them."""
+    """A backward pass or the program has written them, and nothing has used them."""
     READ = enum.auto()
-    """The gradient has been read since a pass last added to it."""
+    """The program has read them, and no optimizer has applied them."""
     APPLIED = enum.auto()
     """An optimizer has applied them."""
     ZEROED = enum.auto()
@@ -55,83 +62,96 @@ class KeyedRef(private.Ref):
 
 
 class TrackedLeaf:
-    """This is what the observer remembers of one leaf tensor. It refers to the tensor weakly, and to its gradient not
-    at all. The ledger and the rules know the tensor only as `leaf`."""
+    """This is what the observer remembers of one leaf. It refers to the tensor weakly, and to its gradient not at all.
 
-    # Most leaves keep most of these as they are, so they stand here and not in each instance.
+    Events and rules know the tensor only as `leaf`, which is plain data.
+    """
+
+    # These are defaults. Most leaves keep most of them, so they stand on the class and not in each instance.
     grad_state = NO_GRAD
     status = GradStatus.FRESH
     version = 0
+    """This, like `grad_state`, is as of the last time that the leaf was looked at."""
     access: Access | None = None
-    """This is the latest access to `.grad` whose effect has not been looked for yet."""
+    """This is what the latest fetch of `.grad`, at `access_site`, was for, until its effect has been looked for."""
     access_site = NOWHERE
     used_at: Site | None = None
     """This is the line that last read its gradient."""
-    counters: tuple[tuple[Tensor, int], ...] = ()
-    """This holds the version counters of the aliases that `.data` has given out of late, with their first values."""
+    alias_versions: tuple[tuple[Tensor, int], ...] = ()
+    """For each recent alias from `.data`, this holds an empty tensor that shares its version counter, and the version
+    at that time. A write through such an alias does not raise the leaf's own version."""
     own_counter: Tensor | None = None
-    """This is the leaf's own version counter, which tells of a last update even if the leaf dies before the
-    next pass."""
-    is_replaced = False
-    """This tells whether `.data` has been assigned since it was last checked."""
+    """This shares the leaf's own version counter, so it shows a last update by hand even after the leaf has died."""
+    is_data_assigned = False
+    """This is true if `.data` has been assigned since the leaf was last looked at, or an alias that is no longer
+    followed was written to."""
     digest: ReadShare[Digest | None] | None = None
     """This is a hash of some of its values, which shows a write that raised no version."""
-    digest_sample = 0
-    """This is the value of `Schedule.sampled` when the digest was taken, or -1 if a read by hand took it."""
+    digest_run = 0
+    """This is the value of `Schedule.sampled` when the digest was taken, which numbers the runs of steps with slow
+    checks. A digest from another run is out of date. It is -1 if the digest was taken before an update by hand."""
     zero_test: ReadShare[bool] | None = None
     """This is the latest test of its gradient for being all zeros."""
-    tested_at = -1
-    """This is the latest pass before that test of its gradient."""
+    zero_tested_at = -1
+    """This is the number of the last backward pass before that test."""
     has_sparse_grad: bool | None = None
-    """This tells whether its gradient was last seen to touch only a few rows, as an embedding's does."""
+    """This is true if its gradient was last seen to be mostly zeros, as an embedding's is, and `None` if not known."""
     needs_digest = True
-    """This turns false once its hand-written updates have been seen to raise a version."""
+    """This is false while its updates by hand show in a version, so that no digest is needed to see them."""
     updated_at: Site | None = None
-    """This is the read that led to its latest hand-written update."""
+    """This is the line whose read of `.grad` led to its latest update by hand, or `None` if it has had none."""
     owner: Optimizer | None = None
     """This is the optimizer that holds it. Of several, it is the one whose list of tensors changed last."""
     is_stepped = False
-    """This tells whether an optimizer that holds it has begun a step, even one that found no gradient on it."""
+    """This is true if an optimizer that holds it has begun a step, even one that found no gradient on it."""
     is_settled = False
-    """This tells whether measurements have shown if it trains."""
+    """This is true once it has been seen to train, or has no optimizer and has been measured after the first updates.
+    `probes/weights.py` then measures it less often."""
     is_captured = False
-    """This tells whether its gradient is written in a way that no version shows: by a device graph, or through shared
+    """This is true if its gradient is written in a way that no version shows: by a device graph, or through shared
     memory."""
     module: Any = NO_MODULE
     """This is a weak proxy of the module that holds it."""
     member: tuple[str, str] | None = None
     """This is the class of the module that registered it, and its attribute there."""
     family: Any = None
-    """This holds the modules that were found together with its own."""
+    """This is the `Family` (see `naming/names.py`) of its module: the outermost module with all its submodules."""
     paths: Sequence[Path] = ()
     """This holds the variables that refer to it, unless a module has registered it."""
     thread: threading.Thread | None = None
     """This is the thread that trains it."""
     is_shared = False
-    """This tells whether several threads have trained it at once, after which it is left alone."""
+    """This is true if several threads have trained it at once, after which it is not checked."""
 
     def __init__(self, ref: KeyedRef, leaf: Leaf) -> None:
         self.ref = ref
         self.leaf = leaf
 
+    def has_written_alias(self) -> bool:
+        """Return whether the version of any alias in `alias_versions` has risen."""
+        return any(private.version(counter) != version for counter, version in self.alias_versions)
+
     @property
     def is_within_reach(self) -> bool:
-        """Tell whether this thread may look at the leaf. PyTorch frees a gradient without the GIL, so reading one that
-        another thread trains can crash the process. Inside a backward pass any thread may, since hooks run on
-        autograd's own."""
+        """Return whether this thread may look at the leaf, which none may once it `is_shared`.
+
+        PyTorch frees a gradient without the GIL, so reading one that another thread trains can crash the process.
+        Inside a backward pass any thread may, since hooks run on autograd's own threads.
+        """
         thread = self.thread
         is_ours = thread is None or thread.ident == threading.get_ident() or not thread.is_alive()
         return not self.is_shared and (is_ours or private.is_in_backward())
 
 
 class LeafGroup(Struct, frozen=True):
-    """This holds leaves with their tensors, for the length of one call."""
+    """This holds some leaves' records and their tensors, in the same order. It keeps the tensors alive, so it is kept
+    no longer than one hook or backward pass."""
 
     tracked: list[TrackedLeaf]
     tensors: list[Tensor]
 
     def where(self, flags: Iterable[object]) -> LeafGroup:
-        """Give the members whose flag is true."""
+        """Return the members whose flag is true."""
         chosen = list(flags)
         return LeafGroup(list(compress(self.tracked, chosen)), list(compress(self.tensors, chosen)))
 
@@ -147,7 +167,7 @@ def leaves_of(tracked: Iterable[TrackedLeaf]) -> Leaves:
 
 
 def grad_states(grads: Sequence[Tensor | None]) -> list[GradState]:
-    """Give the state of each gradient, with the very object `NO_GRAD` for each `None`."""
+    """Return the state of each gradient, with the very object `NO_GRAD` for each `None`."""
     states = []
     try:
         for grad in grads:
@@ -162,7 +182,7 @@ def grad_state(grad: Tensor | None) -> GradState:
 
 
 def set_each(tracked: Iterable[TrackedLeaf], name: str, values: Iterable[object]) -> None:
-    """Set an attribute of each record to the value in its place."""
+    """Set an attribute of each record to the value at the same index."""
     _exhaust(map(setattr, tracked, repeat(name), values))
 
 

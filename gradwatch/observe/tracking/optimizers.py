@@ -1,12 +1,13 @@
-"""This module is the observer's view of an optimizer: nothing else in `observe/` reads an optimizer's `param_groups`.
+"""This module is the observer's view of the program's optimizers.
 
-Its functions read learning rates, options and state. `Optimizers` keeps a record of each optimizer, and tells the
-ledger which tensors it holds.
+Its functions read learning rates, options and state, without waiting for a device, except for `has_only_zeros`.
+`Optimizers` keeps a record of each optimizer. It sends events that say which *leaves* (tensors that get a `.grad`) each
+one holds, from which rules find for example a parameter that is in no optimizer. `steps.py` has an optimizer's tensors
+listed at each step, and `identify.py` at a backward pass if the optimizer has not stepped yet.
 """
 
 from __future__ import annotations
 
-import math
 import numbers
 import threading
 import weakref
@@ -25,7 +26,7 @@ from gradwatch.observe.tracking.registry import Registry
 
 
 def listed_in(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """Give the optimizer's tensors as it lists them, with any repeats. A wrapper that skips `__init__` may have no
+    """Return the optimizer's tensors as it lists them, with any repeats. A wrapper that skips `__init__` may have no
     groups yet."""
     listed: list[Tensor] = []
     for group in getattr(optimizer, "param_groups", ()):
@@ -34,7 +35,7 @@ def listed_in(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def lr_of_each_tensor(optimizer: torch.optim.Optimizer) -> dict[int, float]:
-    """Give the learning rate by the `id` of each tensor whose group has one."""
+    """Return the learning rate by the `id` of each tensor whose group has one."""
     lrs: dict[int, float] = {}
     for group in optimizer.param_groups:
         if (lr := as_number(group.get("lr"))) is not None:
@@ -47,46 +48,37 @@ def has_tensor_lr(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def as_number(value: object) -> float | None:
-    """Give an option's value as a float, or `None` if it is no number or lives on an accelerator."""
+    """Return an option's value as a float, or `None` if it is no number or lives on an accelerator."""
     if isinstance(value, Tensor):
         return reading.scalar_at_hand(value)
     return float(value) if isinstance(value, numbers.Real) else None
 
 
-def lr_range(optimizer: torch.optim.Optimizer, key: str = "lr") -> tuple[float, float] | tuple[None, None]:
-    """Give the highest and the lowest of its groups' learning rates, or `None` twice where one cannot be read."""
-    highest, lowest = -math.inf, math.inf
-    for group in optimizer.param_groups:
-        if type(lr := group.get(key)) is not float and (lr := as_number(lr)) is None:
-            return None, None
-        if not lr <= highest:
-            highest = lr
-        if lr < lowest:
-            lowest = lr
-    return (highest, lowest) if optimizer.param_groups else (None, None)
-
-
-def lrs_of(optimizer: torch.optim.Optimizer) -> list[float]:
-    """Give the learning rate of each group, or none at all where one cannot be read."""
+def lrs_of(optimizer: torch.optim.Optimizer, key: str = "lr") -> list[float]:
+    """Return the learning rate of each group, or an empty list if any cannot be read. `key` may be "initial_lr"."""
     lrs = []
     for group in optimizer.param_groups:
-        if type(lr := group.get("lr")) is not float and (lr := as_number(lr)) is None:
+        lr = group.get(key)
+        if type(lr) is not float:
+            lr = as_number(lr)
+        if lr is None:
             return []
         lrs.append(lr)
     return lrs
 
 
 def highest_lr(optimizer: torch.optim.Optimizer, key: str = "lr") -> float | None:
-    """Give the highest of its groups' learning rates."""
-    return lr_range(optimizer, key)[0]
+    """Return the highest of the groups' learning rates, or `None` if any cannot be read."""
+    return max(lrs_of(optimizer, key), default=None)
 
 
 class Snapshot(NamedTuple):
     """This is as much of an optimizer as shows what a load or a new scheduler has changed."""
 
     lr: float | None
+    """This is the highest among the groups, or `None` if any cannot be read."""
     initial_lr: float | None
-    """This is the `initial_lr` that a scheduler multiplies."""
+    """This is, likewise, the highest `initial_lr`, which a scheduler adds to each group and multiplies."""
     states: int
     """It keeps state for this many tensors."""
 
@@ -94,11 +86,9 @@ class Snapshot(NamedTuple):
 def snapshot(*candidates: object) -> Snapshot | None:
     """Take a snapshot of the first of these that is an optimizer, or a scheduler that has one."""
     for candidate in candidates:
-        optimizer = (
-            candidate
-            if isinstance(candidate, torch.optim.Optimizer)
-            else getattr(candidate, "__dict__", {}).get("optimizer")
-        )
+        optimizer = candidate
+        if not isinstance(candidate, torch.optim.Optimizer):
+            optimizer = getattr(candidate, "__dict__", {}).get("optimizer")
         if isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "param_groups"):
             states = len(getattr(optimizer, "state", ()))
             return Snapshot(highest_lr(optimizer), highest_lr(optimizer, "initial_lr"), states)
@@ -106,20 +96,20 @@ def snapshot(*candidates: object) -> Snapshot | None:
 
 
 def needs_state(optimizer: torch.optim.Optimizer) -> bool:
-    """Is it known to keep something in `state` from one step to the next?"""
+    """Return whether the optimizer is known to keep something in `state` from one step to the next."""
     if isinstance(optimizer, torch.optim.SGD):
         return any(group.get("momentum") for group in optimizer.param_groups)
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
 def has_only_zeros(optimizer: torch.optim.Optimizer) -> bool:
-    """Tell whether the state of the optimizer's first tensor is all zeros, counters aside."""
+    """Return whether the state of the optimizer's first tensor is all zeros, apart from its count of steps."""
     state: dict[str, Any] = next(iter(optimizer.state.values()), {})
     return all(reading.are_zero([x for key, x in state.items() if isinstance(x, Tensor) and key != "step"]).value())
 
 
 def option_tables(optimizer: torch.optim.Optimizer) -> tuple[Mapping[str, Any], Sequence[Mapping[str, Any]]]:
-    """Give the optimizer's defaults and its groups, which must only be read."""
+    """Return the optimizer's defaults and its groups, which must only be read."""
     return vars(optimizer).get("defaults") or {}, vars(optimizer).get("param_groups") or ()
 
 
@@ -137,29 +127,34 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     """This is the observer's record of one optimizer. Calling it gives the optimizer, for as long as that lives."""
 
     key: int
+    """This is the `id` that the optimizer had."""
     subject: Optimizer
+    """This is the plain data that stands for the optimizer in events."""
     thread: int
-    is_pytorchs: bool
-    """This tells whether it is known to apply exactly what `.grad` holds. Others may skip the update or repair the
-    gradient."""
+    """This is the thread on which it was first seen."""
+    is_builtin: bool
+    """This is true for a class of `torch.optim`, which is known to apply exactly what `.grad` holds. Others may skip
+    the update or repair the gradient."""
     tracked: list[TrackedLeaf]
     leaves: Leaves = ()
+    """This is `tracked` as events carry it."""
     listing: tuple[list[int], int] | None = None
-    """These are the `id`s that it last listed, and the count of dead leaves then. While both stay the same, so do its
-    tensors."""
+    """These are the `id`s of the tensors that it last listed, and the count of dead leaves then. While both stay the
+    same, so do its tensors. With `None`, the tensors are looked up anew."""
     steps = 0
-    """This counts the rounds of its steps, so a step that runs its closure three times counts as three."""
+    """This counts its steps. A step that runs its closure three times counts as three."""
     is_primed = False
-    """This tells whether its state was made by a step on zeros."""
+    """This is true if `torch.distributed.checkpoint` has made its state by a step on zero gradients, before a load."""
     has_unseen_writes = False
+    """This is true once its gradients have been found to change with no rise in their version, as in shared memory."""
     measured_at = 0
-    """This is the latest of its steps whose sizes were measured."""
+    """This is the latest of its steps at which each tensor's gradient norm and change were measured."""
     skipped = 0
     """Its latest step passed over this many leaves without a gradient."""
     passes = 0
     """This many backward passes had begun by its latest step."""
     squares: reading.Pending[list[Any]] | None = None
-    """This holds the numbers that its latest check for NaN gave."""
+    """These add up to the squared gradient norm of its latest step. It is `None` if there is none to compare with."""
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -170,82 +165,101 @@ class Optimizers:
 
     def __init__(self, emit: Callable[[ev.Event], None], registry: Registry) -> None:
         self.by_id: dict[int, TrackedOptimizer] = {}
-        self.unread: dict[TrackedOptimizer, None] = {}
+        self.unlisted: dict[TrackedOptimizer, None] = {}
         """The tensors of these optimizers have not been listed yet."""
         self._emit = emit
         self._registry = registry
-        self._notices: deque[TrackedOptimizer] = deque()
+        self._death_notices: deque[TrackedOptimizer] = deque()
 
     def record_of(self, optimizer: torch.optim.Optimizer, made_at: Site | None = None) -> TrackedOptimizer:
-        """Give the optimizer's record, making one if it is new. Any that have died are reported first."""
-        while self._notices:
-            dead = self._notices.popleft()
+        """Return the optimizer's record, making one if it is new. Any optimizers that have died are reported first.
+
+        `made_at` is the line that is building it, if that is being seen.
+        """
+        while self._death_notices:
+            dead = self._death_notices.popleft()
             self.by_id.pop(dead.key, None)
-            self.unread.pop(dead, None)
+            self.unlisted.pop(dead, None)
             self._emit(ev.OptimizerDied(dead.subject))
         if (record := self.by_id.get(id(optimizer))) is None:
-            record = self.by_id[id(optimizer)] = TrackedOptimizer(optimizer, self._notices.append)
-            record.key, record.subject, record.thread = id(optimizer), Optimizer("", made_at), threading.get_ident()
+            record = self.by_id[id(optimizer)] = TrackedOptimizer(optimizer, self._death_notices.append)
+            record.key = id(optimizer)
+            record.thread = threading.get_ident()
+            record.subject = Optimizer("", made_at)  # its name is found later
             record.subject.made_after = self._registry.count if made_at else 0
             record.subject.kind = type(optimizer).__name__
-            record.is_pytorchs, record.tracked = type(optimizer).__module__.startswith("torch.optim."), []
-            self.unread[record] = None
+            record.is_builtin = type(optimizer).__module__.startswith("torch.optim.")
+            record.tracked = []
+            self.unlisted[record] = None
         return record
 
     def forget_members(self) -> None:
-        """Have the ledger told again what each optimizer holds."""
+        """Have each optimizer's tensors listed and reported again, after a gap in what was observed."""
         self.by_id = {key: record for key, record in self.by_id.items() if record() is not None}
         for record in self.by_id.values():
-            record.listing = record.squares = self.unread[record] = None
+            record.listing = record.squares = self.unlisted[record] = None
 
     def unwrapped(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        """Give the optimizer that a trainer's wrapper holds, or else the optimizer itself. Such a wrapper skips
+        """Return the optimizer that a trainer's wrapper holds, or else the optimizer itself. Such a wrapper skips
         `__init__`, so it has no record."""
-        known = self.by_id.get(id(optimizer))
-        inner = (value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer))
-        held = None if known and known() is optimizer else next(inner, None)
+        record = self.by_id.get(id(optimizer))
+        if record and record() is optimizer:
+            return optimizer
+        held = next((value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)), None)
         return optimizer if held is None or held is optimizer else self.unwrapped(held)
 
     def members(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer) -> tuple[LeafGroup, bool]:
-        """Give the optimizer's leaves, and whether they may have changed, in which case the ledger is told."""
-        listed: list[Tensor] = []
+        """Return the optimizer's leaves without repeats, and whether they may have changed since the last call.
+
+        If they really have, or this is the first call, the leaves get their `owner` and `OptimizerChanged` is sent.
+        """
+        listed: list[Tensor] = []  # as `listed_in` does, without the cost of a call on every step
         for param_group in getattr(optimizer, "param_groups", ()):
             listed += param_group["params"]
         registry = self._registry
-        if registry.notices:
-            registry.read_notices()
+        if registry.death_notices:
+            registry.remove_dead()
         listing = list(map(id, listed)), registry.deaths
         if listing == record.listing:
             return LeafGroup(record.tracked, listed), False
         usable = [p for p in listed if isinstance(p, Tensor) and not nn.parameter.is_lazy(p) and p.is_leaf]
         group = registry.adopt(list(dict(zip(map(id, usable), usable)).values()))
         record.listing = listing if len(group.tracked) == len(listed) else None
-        if group.tracked != record.tracked or record in self.unread:
-            set_all((tracked for tracked in record.tracked if tracked.owner is record.subject), "owner", None)
-            set_all(group.tracked, "owner", record.subject)
-            record.tracked, record.leaves = group.tracked, leaves_of(group.tracked)
-            repeated = tuple(registry.leaves[key].leaf for key, n in Counter(map(id, usable)).items() if n > 1)
-            has_empty_group = not all(param_group["params"] for param_group in getattr(optimizer, "param_groups", ()))
-            record.subject.has_decay = any(
-                as_number(table.get("weight_decay")) for table in option_tables(optimizer)[1]
-            )
-            record.subject.maximizes = any(table.get("maximize") is True for table in option_tables(optimizer)[1])
-            self.unread.pop(record, None)
-            self._emit(ev.OptimizerChanged(record.subject, record.leaves, repeated, has_empty_group))
+        if group.tracked != record.tracked or record in self.unlisted:
+            self._report_members(record, optimizer, group, usable)
         return group, True
 
-    def read_new(self, reached: LeafGroup, is_scoped: bool) -> None:
-        """List the tensors of new optimizers. Where other threads or unwatched code run, only some are ours."""
-        thread, ours = threading.get_ident(), set(map(id, reached.tensors))
-        for record in list(self.unread):
+    def _report_members(
+        self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer, group: LeafGroup, with_repeats: list[Tensor]
+    ) -> None:
+        set_all((tracked for tracked in record.tracked if tracked.owner is record.subject), "owner", None)
+        set_all(group.tracked, "owner", record.subject)
+        record.tracked, record.leaves = group.tracked, leaves_of(group.tracked)
+        counts = Counter(map(id, with_repeats))
+        repeated = tuple(self._registry.leaves[key].leaf for key, count in counts.items() if count > 1)
+        has_empty_group = not all(param_group["params"] for param_group in getattr(optimizer, "param_groups", ()))
+        _, tables = option_tables(optimizer)
+        record.subject.has_decay = any(as_number(table.get("weight_decay")) for table in tables)
+        record.subject.maximizes = any(table.get("maximize") is True for table in tables)
+        self.unlisted.pop(record, None)
+        self._emit(ev.OptimizerChanged(record.subject, record.leaves, repeated, has_empty_group))
+
+    def list_new(self, reached: LeafGroup, is_scoped: bool) -> None:
+        """List the tensors of the optimizers in `unlisted`, at a backward pass that has `reached` these leaves.
+
+        An optimizer that holds none of them is left for later if it may be another thread's, or if only a part of the
+        program is watched (`is_scoped`).
+        """
+        thread, reached_ids = threading.get_ident(), set(map(id, reached.tensors))
+        for record in list(self.unlisted):
             if (optimizer := record()) is None:
-                del self.unread[record]
+                del self.unlisted[record]
                 continue
             is_alone = threading.active_count() == 1 or (record.thread == thread and not self._registry.is_threaded)
-            if (is_alone and not is_scoped) or not ours.isdisjoint(map(id, listed_in(optimizer))):
+            if (is_alone and not is_scoped) or not reached_ids.isdisjoint(map(id, listed_in(optimizer))):
                 self.members(record, optimizer)
 
-    def read_again(self, reached: LeafGroup) -> None:
+    def list_again(self, reached: LeafGroup) -> None:
         """List anew the tensors of these leaves' optimizers that have never stepped. A step lists its own."""
         waiting = {tracked.owner for tracked in reached.tracked if not tracked.is_stepped} - {None}
         if waiting:

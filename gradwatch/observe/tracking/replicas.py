@@ -1,7 +1,7 @@
-"""This module tells whether `DistributedDataParallel` has averaged a pass's gradients over the ranks, for
-`unsynced-grad`.
+"""This module works out whether `DistributedDataParallel` has averaged a backward pass's gradients over the ranks.
 
-It infers that from the wrapper's forward passes, and never talks to other ranks or compares values.
+The rule `unsynced-grad` needs that. It is inferred from the wrapper's forward passes, which `hooks/calls.py` reports,
+and never by talking to other ranks or comparing values. `passes.py` asks `unsynced` at the end of each pass.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ class _Reducer:
     """This holds the `id` of each parameter that was trainable when the wrapper was built. It is empty with a single
     rank, and where other code does the reducing, so that nothing is reported."""
     state: str = "bypassed"
-    """This is "synced" or "no_sync" once a forward pass has gone through the wrapper since its last backward pass, and
-    "bypassed" until then."""
+    """This is "synced" if a forward pass outside `no_sync()` has gone through the wrapper since its last backward pass,
+    "no_sync" if only passes inside `no_sync()` have, and "bypassed" if none has."""
     outside: set[TrackedLeaf] = field(default_factory=set)
-    """These leaves are known not to be its module's."""
+    """These tensors are known not to belong to the wrapped module. They are kept so that it is not searched again."""
 
 
 class Replicas:
@@ -41,46 +41,48 @@ class Replicas:
         self.reducers: dict[int, _Reducer] = {}
 
     def notice(self, modules: Iterable[nn.Module]) -> None:
-        """Begin to follow any of these modules that is a wrapper."""
+        """Begin to follow any of these modules that is a `DistributedDataParallel`."""
         for ddp in modules:
-            known = self.reducers.get(id(ddp))
-            if isinstance(ddp, DistributedDataParallel) and (known is None or known.wrapper() is not ddp):
+            reducer = self.reducers.get(id(ddp))
+            if isinstance(ddp, DistributedDataParallel) and (reducer is None or reducer.wrapper() is not ddp):
                 replicated = private.replicated_parameters(ddp) if ddp.process_group.size() > 1 else ()
                 self.reducers[id(ddp)] = _Reducer(weakref.ref(ddp), {id(p) for p in replicated if p.requires_grad})
 
     def forward(self, ddp: DistributedDataParallel) -> None:
-        """Note a forward pass through the wrapper, and whether it ran under `no_sync()`."""
+        """Note a forward pass through the wrapper, and whether it ran under `no_sync()`. One without gradients is
+        ignored."""
         if torch.is_grad_enabled():
             self.notice([ddp])
             if (reducer := self.reducers[id(ddp)]).state != "synced":
                 reducer.state = "synced" if ddp.require_backward_grad_sync else "no_sync"
 
     def unsynced(self, group: LeafGroup) -> dict[Leaf, str]:
-        """Give those of a finished pass's leaves that were not averaged, each with the reason.
+        """Return those of a finished pass's tensors that were not averaged, each with the reason.
 
-        That is a wrapper's `state`, or "unknown" for a parameter that was added or unfrozen after it was built, or
-        "outside" for one that shares an optimizer with its parameters and is in no wrapper.
+        That is "bypassed" or "no_sync" (see `_Reducer.state`), or "unknown" for a parameter that was added or unfrozen
+        after the wrapper was built, or "outside" for one that is in no wrapper but shares an optimizer with a wrapped
+        one. Each wrapper that the pass has reached is put back to "bypassed".
         """
         reasons: dict[Leaf, str] = {}
         reached = dict(zip(map(id, group.tensors), group.tracked))
-        for key, reducer in list(self.reducers.items()):
+        for wrapper_id, reducer in list(self.reducers.items()):
             if (ddp := reducer.wrapper()) is None:
-                del self.reducers[key]
+                del self.reducers[wrapper_id]
                 continue
-            others = {reached[key] for key in reached.keys() - reducer.reduced} - reducer.outside
-            if others and reducer.reduced:
+            unsorted = {reached[key] for key in reached.keys() - reducer.reduced} - reducer.outside
+            if unsorted and reducer.reduced:
                 own = {id(p) for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
-                reasons |= {tracked.leaf: "unknown" for tracked in others if tracked.leaf.id in own}
-                outside = {tracked for tracked in others if tracked.leaf.id not in own}
+                reasons |= {tracked.leaf: "unknown" for tracked in unsorted if tracked.leaf.id in own}
+                outside = {tracked for tracked in unsorted if tracked.leaf.id not in own}
                 reducer.outside = outside | reducer.outside.intersection(group.tracked)
-            if shared := reached.keys() & reducer.reduced:
+            if wrapped_ids := reached.keys() & reducer.reduced:
                 if reducer.state != "synced":
-                    reasons |= {reached[key].leaf: reducer.state for key in shared}
-                owners = {reached[key].owner for key in shared} - {None}
-                beside = (member for member in reducer.outside if member.owner in owners and member.leaf.id in reached)
-                wrapped = [other.reduced for other in self.reducers.values()]
-                reasons |= {
-                    member.leaf: "outside" for member in beside if not any(member.leaf.id in keys for keys in wrapped)
-                }
+                    reasons |= {reached[key].leaf: reducer.state for key in wrapped_ids}
+                optimizers = {reached[key].owner for key in wrapped_ids} - {None}
+                for tracked in reducer.outside:
+                    key = tracked.leaf.id
+                    is_beside = tracked.owner in optimizers and key in reached
+                    if is_beside and not any(key in other.reduced for other in self.reducers.values()):
+                        reasons[tracked.leaf] = "outside"
                 reducer.state = "bypassed"
         return reasons

@@ -1,6 +1,7 @@
 """This module holds what is known of a backward pass while it runs, and of its `backward()` line between passes.
 
-`passes.py` fills both in, and hands the first to the probes.
+`passes.py` fills both in, and hands the `RunningPass` to the *probes*, which are the slower measurements. A *leaf* is a
+tensor that gets a `.grad`, and its *owner* is the optimizer that holds it, or `None`.
 """
 
 from __future__ import annotations
@@ -28,7 +29,9 @@ from gradwatch.observe.tracking.leaves import (
 )
 
 _MOST_OWNERS = 16
+"""For a pass with more optimizers than this, `feeds_of` gives up."""
 _NODES_PER_LEAF = 20
+"""In `cost_of_sampling`, this many nodes cost as much as a small leaf."""
 _LEAVES_PER_LARGE_ONE = 16
 mode_of, owner_of = attrgetter("module.training"), attrgetter("owner")
 Feeds = frozenset[tuple[Optimizer | None, Optimizer | None]]
@@ -40,32 +43,38 @@ class BackwardCall(Struct, frozen=True):
 
     outputs: Sequence[Any]
     keeps_graph: bool
+    """This is `retain_graph`."""
     frame: FrameType
     is_compiled: bool
-    is_limited: bool
-    """This tells whether it was given `inputs`."""
+    """This is true if the call comes from inside `torch.compile`."""
+    has_inputs: bool
+    """This is true if it was given `inputs`, so that other leaves of the graph get no gradient."""
 
 
 @dataclass(slots=True)
 class SiteState:
     """This is remembered of a `backward()` line, so that a pass like its last one need not work it out again."""
 
-    due: SiteSchedule = field(default_factory=SiteSchedule)
+    schedule: SiteSchedule = field(default_factory=SiteSchedule)
     searches: int = 0
     """This counts its passes that have brought leaves without a name."""
-    fresh: list[TrackedLeaf] = field(default_factory=list)
-    """These are the leaves that were new in the latest pass that had any."""
+    last_unnamed: list[TrackedLeaf] = field(default_factory=list)
+    """These are the new leaves without a name of the latest pass that had any."""
     tracked: list[TrackedLeaf] | None = None
+    """These are the leaves of its latest pass, or `None` before its first. `leaves` is the same as events carry it."""
     leaves: Leaves = ()
     kinds: list[type] | None = None
     """These are the classes of the nodes in its latest graph."""
     risky: list[int] = field(default_factory=list)
     """These are the indices of the nodes whose derivative can be infinite."""
     first_layers: list[int] | None = None
+    """These are the indices of the nodes that may take the batch, or `None` until they are needed."""
     has_module_hooks: bool = False
+    """This is true if a module of its model had a backward hook when they were last checked."""
     has_hook_nodes: bool = False
+    """This is true if its graph has one of the nodes that PyTorch adds for a module's backward hook."""
     has_escaped: bool = False
-    """This tells whether hooks, or the compiler, may have taken its latest gradient."""
+    """This is true if hooks, or the compiler, may have taken its latest gradient."""
     owners: set[Optimizer | None] = field(default_factory=set)
     feeds: Feeds = frozenset()
 
@@ -76,36 +85,42 @@ class RunningPass(Struct, eq=False):
     number: ev.PassNumber
     call: BackwardCall
     state: SiteState
-    loss: float | None
-    """This is `None` where the loss is no scalar, or is still on its way from an accelerator."""
     shape: GraphShape
+    """This is the graph as plain data, which may be kept after the pass. Its `site` is the `backward()` line."""
     graph: Graph
     group: LeafGroup
+    """These are the graph's leaves, except those that another thread trains."""
     old_grads: list[Tensor | None]
     """These are kept until the pass ends, so that no new gradient can have the `id` of an old one."""
-    modes: list[bool | None] | None
-    """This holds each leaf's `module.training`, where some module is in eval mode."""
-    has_escaped: bool
-    """This tells whether a hook or the compiler may have used its gradient where we could not see it."""
+    loss: float | None = None
+    """This is `None` where the loss is no scalar, or is still on its way from an accelerator."""
+    modes: list[bool | None] | None = None
+    """This is the result of `modes_of` for `group`, so it is `None` unless some module is in eval mode."""
+    has_escaped: bool = False
+    """This is true if a hook or the compiler may have used its gradient where we could not see it."""
     culprit: nonfinite.Culprit | None = None
+    """This is the node that made the loss NaN or infinite, if one was found before the pass ran."""
     probes: tuple[Any, ...] = ()
-    """These probes have heard of its beginning."""
+    """These probes were active at its beginning, and so are called at its end too."""
     reached: LeafGroup | None = None
     """Once it is over, these are the leaves that it added to, except those that were reported in mid-pass."""
     has_failed: bool = False
-    waiting: dict[TrackedLeaf, Tensor] | None = None
-    """Once anything reads a gradient in mid-pass, this has the leaves that the pass has not yet added to."""
-    relayed: set[TrackedLeaf] | None = None
-    """These are shards outside the graph, to which PyTorch hands their part of its gradient."""
+    unreported: dict[TrackedLeaf, Tensor] | None = None
+    """These are the leaves for which no `GradAdded` has been sent yet. It is `None`, which stands for all of `group`,
+    unless something has used a gradient in mid-pass or a pass has run inside this one."""
+    shards: set[TrackedLeaf] | None = None
+    """These are FSDP's shards, which lie outside the graph, and are handed their gradient during the pass."""
 
-    def unreached(self) -> dict[TrackedLeaf, Tensor]:
-        if self.waiting is None:
-            self.waiting = dict(self.group.items())
-        return self.waiting
+    def unreported_leaves(self) -> dict[TrackedLeaf, Tensor]:
+        """Return `unreported`, after filling it in if it was `None`."""
+        if self.unreported is None:
+            self.unreported = dict(self.group.items())
+        return self.unreported
 
 
 def modes_of(tracked: Sequence[TrackedLeaf]) -> list[bool | None] | None:
-    """Give each leaf's `module.training`, or `None` where no leaf's module is in eval mode."""
+    """Return each leaf's `module.training`, with `None` for a leaf without a module. If no module is in eval mode,
+    return `None` instead of the list."""
     try:
         modes = list(map(mode_of, tracked))
     except ReferenceError:  # a leaf has outlived its module
@@ -122,12 +137,14 @@ def _mode(tracked: TrackedLeaf) -> bool | None:
 
 
 def cost_of_sampling(graph: Graph) -> int:
-    """Estimate what sampling one step of this graph costs, counted in small leaves."""
+    """Estimate what the slow checks cost for one step of this graph, counted in small leaves. The schedule runs them on
+    fewer of a costly model's first steps."""
     leaves = sum(_LEAVES_PER_LARGE_ONE if leaf.numel() > 8 * values.LARGE else 1 for leaf in graph.leaves)
     return leaves + len(graph.nodes) // _NODES_PER_LEAF
 
 
 def feeds_of(graph: Graph, group: LeafGroup) -> Feeds:
+    """Return which of the leaves' optimizers feed which. That is empty for a single optimizer."""
     owners = list(dict.fromkeys(map(owner_of, group.tracked)))
     if not 1 < len(owners) <= _MOST_OWNERS:
         return frozenset()

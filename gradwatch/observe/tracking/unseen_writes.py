@@ -1,7 +1,8 @@
 """This module finds values that have reached `.grad` with no backward pass in sight, or with no rise in its version.
 
-That happens through shared memory or a replayed device graph. Without this check, the update that follows would be
-taken to apply an old gradient again, or none. `steps.py` calls it.
+That happens through shared memory or a replayed CUDA graph. Without this check, the rules would take the update that
+follows to apply an old gradient again, or none. `GradWritten` tells them that it is new. `step_reads.py` calls both
+functions before an optimizer's step, with the optimizer's `record` and the `group` of its tensors that have a gradient.
 """
 
 from __future__ import annotations
@@ -26,9 +27,12 @@ UNSEEN_PASSES = (
 
 
 def check_cleared(observer: Observer, record: TrackedOptimizer, group: LeafGroup) -> None:
-    """Test whether gradients that were cleared to zeros have since been filled through tensors that share their
-    memory."""
-    if (cleared := group.where(status is GradStatus.ZEROED for status in map(status_of, group.tracked))).tracked:
+    """Test whether gradients that were cleared to zeros have since been filled through tensors that share their memory.
+
+    Those that have are marked `is_captured`, and count as newly written at every later step.
+    """
+    cleared = group.where(status is GradStatus.ZEROED for status in map(status_of, group.tracked))
+    if cleared.tracked:
         peaks = reading.peaks(list(map(get_grad, cleared.tensors)))  # type: ignore[arg-type]
         observer.queue.later([peaks], _note_filled, observer, record, cleared.tracked, peaks)
 
@@ -45,11 +49,14 @@ def _note_filled(
 def check_step(
     observer: Observer, record: TrackedOptimizer, group: LeafGroup, squares: Pending[list[Any]] | None
 ) -> None:
-    """Look at a step that no pass has fed, or whose gradients are known to be written unseen.
+    """Look at a step that seems to have no new gradient, or whose gradients are known to be written unseen.
 
-    `squares` add up to its squared norm. If that differs from the last step's, the gradients have been written to.
+    Tensors that are `is_captured` are reported as written. If there are none, no pass has run since the optimizer's
+    last step, and all gradients have been used, then they count as written if their squared norm, the sum of `squares`,
+    differs from that step's. If a new gradient has come without a pass, the report says that this was not checked.
     """
-    statuses, has_no_pass = set(map(status_of, group.tracked)), record.passes == observer.pass_count
+    statuses = set(map(status_of, group.tracked))
+    has_no_pass = record.passes == observer.pass_count
     if written := [tracked for tracked in group.tracked if tracked.is_captured]:
         observer.emit(ev.GradWritten(leaves_of(written), NOWHERE))
     elif has_no_pass and record.squares and squares and statuses <= {GradStatus.READ, GradStatus.APPLIED}:
@@ -61,6 +68,6 @@ def check_step(
 def _compare_squares(
     observer: Observer, tracked: list[TrackedLeaf], then: Pending[list[Any]], now: Pending[list[Any]]
 ) -> None:
-    if abs(sum(filter(None, then.value())) - sum(filter(None, now.value()))) > 0:
+    if abs(sum(filter(None, then.value())) - sum(filter(None, now.value()))) > 0:  # false for NaN
         observer.emit(ev.GradWritten(leaves_of(tracked), NOWHERE))
         observer.watch.unchecked(UNSEEN_PASSES)
