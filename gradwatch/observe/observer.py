@@ -241,7 +241,7 @@ class Observer:
         if call.is_compiled:
             self.watch.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
         if self.weights.by_hand:  # weights were sampled, to see whether the program updates them without an optimizer
-            self.weights.compare(is_over=True)
+            self.weights.compare_by_hand(is_over=True)
         if self.tracing.kept_active_from != NEVER:  # the line tracer may be on, and would slow our own code down
             return tracer().untraced(self.passes.begin, call, graph, is_inside_step)
         return self.passes.begin(call, graph, is_inside_step)

@@ -87,7 +87,7 @@ WAYS_IN = [
     (lines.Tracer, "flush"),
     (lines.Tracer, "_special_call"),
     (forward, "_name_of"),
-    (forward.RecordingMode, "follow_call"),
+    (forward.RecordingMode, "record_call"),
     (recorder.Recorder, "add_operation"),
     (underflow._Check, "_measure"),
     (nonfinite.BackwardCheck, "_collect"),

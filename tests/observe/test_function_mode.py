@@ -58,9 +58,9 @@ def test_no_python_function_is_dispatched_again(trace):
         dispatched = [entries(*call) for call in calls]
     assert len(calls) > 150 and sum(a != b for a, b in zip(plain, dispatched)) > 100  # what a bare mode does
 
-    assert lines.tracer().start(sys._getframe()) and lines.tracer().add_follower(trace)
+    assert lines.tracer().start(sys._getframe()) and lines.tracer().push_mode(trace)
     traced = [entries(*call) for call in calls]
-    assert lines.tracer().follower is trace
+    assert lines.tracer().mode_slot.mode is trace
     assert [call[0] for call, a, b in zip(calls, plain, traced) if a != b] == []
 
 

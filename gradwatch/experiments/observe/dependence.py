@@ -137,7 +137,7 @@ class Dependence(Probe):
     def _prepare(self, running: RunningPass) -> _PreparedPass:
         """Read a pass's graph and find its first layers, or raise `CannotRun`."""
         outputs = _safe_outputs(running)
-        given = self.observer.probes.get(Graphs).given
+        given = self.observer.probes.get(Graphs).token_ids
         indexes = plain_graph.all_up_to(running.graph, _MOST_NODES)
         pending, nodes = plain_graph.read(self.observer, running, indexes, given, any_labels=True)
         graph = pending.value()

@@ -103,7 +103,7 @@ def _setting_mode(frame: FrameType, args: Any, kwargs: Any) -> None:
     mode = args[1] if len(args) > 1 else kwargs.get("mode", True)
     if args and isinstance(args[0], nn.Module):
         for observer in DISPATCHER.observers:
-            DISPATCHER.call(observer, observer.modes.setting, args[0], mode is not False, frame)
+            DISPATCHER.call(observer, observer.modes.before_train_call, args[0], mode is not False, frame)
 
 
 def _checkpoint_read(result: object, *_: Any, **__: Any) -> None:

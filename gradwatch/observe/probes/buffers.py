@@ -1,9 +1,13 @@
-"""This probe checks that the buffers of the modules in training are still finite, for the rule `nonfinite-buffer`.
+"""This *probe*, a check that runs on only some steps, finds buffers that have turned NaN or infinite, and sends
+`BuffersChecked` to the rule `nonfinite-buffer`.
 
-One bad batch can leave a NaN in BatchNorm's running statistics, even if the program skips its update. The buffers are
-surveyed on some sampled steps without waiting for the device, and read closely after a survey has found something or a
-loss was not finite. A buffer that looks like a mask, or is very large, is left out. `statistics.py` picks its BatchNorm
-layer from the modules that are found here.
+One bad batch can leave a NaN in BatchNorm's running statistics, even if the program skips its update. There are two
+checks. A *survey* reads the buffers without waiting for the device, on some of the steps that are *sampled* for slow
+checks. `finish` waits for the values and reports. It runs at the next backward pass after a survey has found something
+or a loss was not finite, for which the probe is kept active, and also as observation ends.
+
+A buffer that looks like a mask, or is very large, is left out. `statistics.py` picks its BatchNorm layer from the
+modules that are found here.
 """
 
 from __future__ import annotations
@@ -34,7 +38,8 @@ if TYPE_CHECKING:
 
 _MOST_BUFFERS = 4096
 _LARGEST = 1 << 20
-_MOST_SUSPICIONS = 16
+"""A buffer with more elements than this is not read."""
+_MOST_BAD_LOSSES = 16
 
 
 @dataclass(eq=False, slots=True)
@@ -46,15 +51,17 @@ class _Buffer:
     is_statistic: bool
     """This is true if it is the running mean or variance of one of PyTorch's layers, which is known to start
     finite."""
-    well_at: Moment | None
-    """This marks when it was last seen to be finite."""
+    ok_at: Moment | None
+    """This marks the step at which it was last seen to be finite, or is `None` if it has not been read yet."""
     is_mask: bool = False
     """This is true if it was not finite when first seen, or has `-inf` but neither NaN nor `inf`. Such a buffer is
     not read again. A running statistic never counts as a mask."""
     broken: BrokenBuffer | None = None
+    """This is what was reported of it, for as long as it is not finite."""
     state: tuple[int, int] = (0, 0)
     """This holds the `id` and the version that it had when it was found broken."""
     was_mended: bool = False
+    """This is true if it has been broken, and then finite again."""
 
 
 class Buffers(Probe):
@@ -65,12 +72,14 @@ class Buffers(Probe):
         super().__init__(observer)
         self._backoff = Backoff()
         self._families = WeakTable[Any, None]()
+        """These models have had their buffers listed. A family is an outermost module with all its submodules."""
         self._buffers: dict[tuple[int, str], _Buffer] = {}
         self._latest: tuple[GraphShape, Leaves, Moment] | None = None
-        """This is the pass that is suspected, or else the latest that was sampled, with its step."""
-        self._is_seen = False
-        """This is true if the pass that did the damage was seen, so that its step is exact."""
-        self._suspicions = 0
+        """This is the pass with the bad loss, or else that of the latest survey: its graph, its tensors and its
+        step."""
+        self._saw_bad_loss = False
+        """This is true if `_latest` had a bad loss, and so is taken to be the very pass that did the damage."""
+        self._bad_losses = 0
 
     def modules(self) -> Iterator[nn.Module]:
         """Return the modules that have buffers."""
@@ -82,102 +91,115 @@ class Buffers(Probe):
         is_sampled = self.observer.schedule.sampled
         if self.is_kept_active:
             self.finish()
-        if running.culprit and self._suspicions < _MOST_SUSPICIONS:
-            self._suspicions += 1
-            self._note(running)
-            self._is_seen = True
+        if running.culprit and self._bad_losses < _MOST_BAD_LOSSES:  # some operation has made the loss NaN or infinite
+            self._bad_losses += 1
+            self._note_pass(running)
+            self._saw_bad_loss = True
             self.keep_active()
         if is_sampled and self._backoff.is_due(running.number) and not self.is_kept_active:
-            self._note(running)
-            checked = self._checked()
+            self._note_pass(running)
+            checked = self._checked_buffers()
             peaks = reading.peaks([tensor for _, tensor in checked])
             self.observer.queue.later([peaks], self._surveyed, [buffer for buffer, _ in checked], peaks)
 
     def _surveyed(self, buffers: list[_Buffer], peaks: Pending[list[Any]]) -> None:
-        is_well, now = [math.isfinite(peak or 0.0) for peak in peaks.value()], self.observer.now()
-        for buffer in compress(buffers, is_well):
-            buffer.well_at = now
-        if (not all(is_well) and self._nonfinite()) or any(buffer.broken for buffer in self._buffers.values()):
+        """Have `finish` run at the next pass if the survey has found a broken buffer, or one was broken before."""
+        is_finite = [math.isfinite(peak or 0.0) for peak in peaks.value()]
+        now = self.observer.now()
+        for buffer in compress(buffers, is_finite):
+            buffer.ok_at = now
+        if (not all(is_finite) and self._nonfinite_buffers()) or any(
+            buffer.broken for buffer in self._buffers.values()
+        ):
             self.keep_active()
 
-    def _note(self, running: RunningPass) -> None:
+    def _note_pass(self, running: RunningPass) -> None:
         """Remember this pass, and begin to follow the buffers of any model that is new in it."""
         self._latest = running.shape, leaves_of(running.group.tracked), self.observer.now()
         for family in {tracked.family for tracked in running.group.tracked} - {None, *self._families}:
             self._families[family] = None
             for module in family.living():
                 if len(self._buffers) < _MOST_BUFFERS:
-                    for name in private.own_buffers(module):
-                        known = self._buffers.get((id(module), name))
-                        if known is None or known.module() is not module:
-                            is_statistic = isinstance(module, private.NORM) and name in ("running_mean", "running_var")
-                            new = _Buffer(weakref.ref(module), name, is_statistic, Moment() if is_statistic else None)
-                            self._buffers[id(module), name] = new
+                    self._add_buffers(module)
 
-    def _checked(self) -> list[tuple[_Buffer, Tensor]]:
+    def _add_buffers(self, module: nn.Module) -> None:
+        for name in private.own_buffers(module):
+            buffer = self._buffers.get((id(module), name))
+            if buffer is None or buffer.module() is not module:
+                is_statistic = isinstance(module, private.NORM) and name in ("running_mean", "running_var")
+                ok_at = Moment() if is_statistic else None  # an empty `Moment` is step 0
+                self._buffers[id(module), name] = _Buffer(weakref.ref(module), name, is_statistic, ok_at)
+
+    def _checked_buffers(self) -> list[tuple[_Buffer, Tensor]]:
         """Return the buffers that can be read and are no masks, with their tensors."""
         pairs = []
-        for key, watched in list(self._buffers.items()):
-            if (module := watched.module()) is None:
+        for key, buffer in list(self._buffers.items()):
+            if (module := buffer.module()) is None:
                 del self._buffers[key]
-            elif not watched.is_mask and _is_checked(tensor := private.own_buffers(module).get(watched.name)):
-                pairs.append((watched, tensor))
+            elif not buffer.is_mask and _is_checked(tensor := private.own_buffers(module).get(buffer.name)):
+                pairs.append((buffer, tensor))
         return pairs
 
-    def _nonfinite(self) -> list[tuple[_Buffer, Tensor]]:
-        """Return the buffers that have turned NaN or infinite. This waits for the device."""
-        pairs, now, found = self._checked(), self.observer.now(), []
-        for (watched, tensor), peak in zip(pairs, reading.peaks([tensor for _, tensor in pairs]).value()):
+    def _nonfinite_buffers(self) -> list[tuple[_Buffer, Tensor]]:
+        """Return the buffers that have turned NaN or infinite, and mark any masks. This waits for the device."""
+        checked = self._checked_buffers()
+        now = self.observer.now()
+        nonfinite = []
+        for (buffer, tensor), peak in zip(checked, reading.peaks([tensor for _, tensor in checked]).value()):
             if math.isfinite(peak or 0.0):
-                watched.well_at = now
-            elif watched.well_at is None or not (
-                watched.is_statistic or reading.scalar(tensor.max()) == math.inf or math.isnan(peak)
-            ):
-                watched.is_mask = True
+                buffer.ok_at = now
+            elif buffer.ok_at is None or not (buffer.is_statistic or _has_nan_or_plus_inf(tensor, peak)):
+                buffer.is_mask = True
             else:
-                found.append((watched, tensor))
-        return found
+                nonfinite.append((buffer, tensor))
+        return nonfinite
 
     def finish(self) -> None:
-        """Read all the buffers closely, and tell the rules if some are broken or have been mended."""
+        """Read all the buffers, and send an event if some are broken or have been mended."""
         self.observer.queue.drain()
-        found, is_seen = self._nonfinite(), self._is_seen
-        self._is_seen = False
+        nonfinite = dict(self._nonfinite_buffers())
+        saw_bad_loss, self._saw_bad_loss = self._saw_bad_loss, False
         self.stop_keeping_active()
-        still = {watched for watched, _ in found}
-        mended = [buffer for buffer in self._buffers.values() if buffer.broken and buffer not in still]
-        for watched in mended:
-            watched.broken, watched.was_mended = None, True
-        for watched, tensor in found:
+        mended = [buffer for buffer in self._buffers.values() if buffer.broken and buffer not in nonfinite]
+        for buffer in mended:
+            buffer.broken = None
+            buffer.was_mended = True
+        for buffer, tensor in nonfinite.items():
             state = id(tensor), private.version(tensor)
-            if watched.broken:
-                watched.broken = watched.broken._replace(is_rewritten=state != watched.state)
-            elif self._latest and (module := watched.module()) is not None:
+            if buffer.broken:
+                buffer.broken = buffer.broken._replace(is_rewritten=state != buffer.state)
+            elif self._latest and (module := buffer.module()) is not None:
                 shape, leaves, moment = self._latest
-                forward, is_inferred = self._forward(shape, module)
-                name, share = (
-                    f"{self.observer.names.of_module(module)}.{watched.name}",
-                    reading.nonfinite_count(tensor) / tensor.numel(),
+                forward, is_inferred = self._line_calling(shape, module)
+                buffer.broken = BrokenBuffer(
+                    name=f"{self.observer.names.of_module(module)}.{buffer.name}",
+                    share=reading.nonfinite_count(tensor) / tensor.numel(),
+                    forward=forward,
+                    is_inferred=is_inferred,
+                    backward=shape.site,
+                    leaves=leaves,
+                    step=moment.next_step,
+                    last_ok_step=None if saw_bad_loss or buffer.ok_at is None else buffer.ok_at.step,
+                    is_statistic=buffer.is_statistic,
+                    has_nan=math.isnan(reading.peak(tensor) or 0.0),
+                    was_mended=buffer.was_mended,
                 )
-                last_well = None if is_seen or watched.well_at is None else watched.well_at.step
-                kinds = watched.is_statistic, math.isnan(reading.peak(tensor) or 0.0), False, watched.was_mended
-                watched.broken = BrokenBuffer(
-                    name, share, forward, is_inferred, shape.site, leaves, moment.next_step, last_well, *kinds
-                )
-                watched.state = state
-        if found or mended:
-            self.observer.emit(BuffersChecked(tuple(watched.broken for watched, _ in found if watched.broken)))
+                buffer.state = state
+        if nonfinite or mended:
+            self.observer.emit(BuffersChecked(tuple(buffer.broken for buffer in nonfinite if buffer.broken)))
 
-    def _forward(self, shape: GraphShape, module: nn.Module) -> tuple[Site, bool]:
-        """Return the line that calls the module, and whether that is inferred. Without a trace, give the line of
-        `backward()`."""
-        traced_alike = self.observer.shapes.traced_alike(shape)
-        spans = (
-            span
-            for span in (traced_alike.spans if traced_alike else ())
-            if span and span.module and span.module() is module
-        )
-        return next(((span.site, True) for span in spans), (shape.site, False))
+    def _line_calling(self, shape: GraphShape, module: nn.Module) -> tuple[Site, bool]:
+        """Return the line of an operation in the module and `True`, as inferred from a traced graph like this one.
+        Without such a graph, return the line of `backward()` and `False`."""
+        if traced := self.observer.shapes.traced_alike(shape):
+            for span in traced.spans:
+                if span and span.module and span.module() is module:
+                    return span.site, True
+        return shape.site, False
+
+
+def _has_nan_or_plus_inf(tensor: Tensor, peak: float) -> bool:
+    return reading.scalar(tensor.max()) == math.inf or math.isnan(peak)
 
 
 def _is_checked(tensor: Any) -> TypeGuard[Tensor]:

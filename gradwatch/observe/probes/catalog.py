@@ -1,5 +1,8 @@
-"""This module lists the probes that every watch has, in the order in which they hear of the beginning of a pass or a
-step. `--capture`, `--record` and the experiments add theirs later."""
+"""This module lists the *probes*, the measurements that are too slow to make on every step.
+
+`Observer` makes one of each. They are called in this order before a backward pass or a step, and in the opposite order
+after it. `--capture`, `--record` and the experiments of `gradwatch check` add theirs later.
+"""
 
 from __future__ import annotations
 

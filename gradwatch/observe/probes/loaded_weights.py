@@ -1,8 +1,9 @@
 """This module samples the tensors that `torch.load` reads, and the parameters that `load_state_dict` fills.
 
-The probe in `loads.py` keeps one `LoadedWeights` from one backward pass to the next, and then sends its samples to the
-rule `partial-resume`, which finds out whether any loaded weights were lost again. A *sample* is a few of a tensor's
-elements, from fixed positions. Reading them waits for the device, as a load itself does. Calls such as
+`loads.py` keeps one `LoadedWeights` until the next backward pass, and then sends its samples to the rule
+`partial-resume`. By comparing them with the weights as they are then, the rule finds those that were never loaded, or
+were overwritten after the load. A *sample* is a few of a tensor's elements, from fixed positions. Reading them waits
+for the device, as a load itself does. A `Leaf` is the plain data that stands for a parameter in events. Calls such as
 `dict.get(state, name)` keep a subclass of `dict` from running the program's code.
 """
 
@@ -32,7 +33,7 @@ _MOST_LIST_ITEMS = 8
 """Only this many items of a list are searched for one."""
 _DEEPEST = 2
 """A `state_dict` is found under at most this many keys. The search for tensors goes twice as deep."""
-_PLAIN = (int, float, str, type(None))
+_TYPES_WITHOUT_WEIGHTS = (int, float, str, type(None))
 
 
 class LoadedWeights:
@@ -40,7 +41,9 @@ class LoadedWeights:
 
     def __init__(self, registry: Registry) -> None:
         self.checkpoints = Checkpoints()
+        """This holds the samples of all that `torch.load` has read, by shape, and the sizes of the optimizers in it."""
         self.loaded: dict[Leaf, LoadedWeight] = {}
+        """This holds a sample of each parameter from just after a load had filled it."""
         self._registry = registry
         self._involved: dict[TrackedLeaf, None] = {}
         """These are the parameters of every module that was loaded."""
@@ -50,7 +53,9 @@ class LoadedWeights:
 
     def checkpoint_read(self, content: dict[Any, Any], site: Site) -> None:
         """Sample what `torch.load` has just returned."""
-        checkpoints, dictionaries = self.checkpoints, list(_nested_dicts(content))
+        checkpoints = self.checkpoints
+        dictionaries = list(_nested_dicts(content))
+        # `saved_size` counts the tensors that an optimizer's `state_dict` is for, and is 0 for any other dictionary.
         optimizer_sizes = list(filter(None, map(saved_size, dictionaries)))
         checkpoints.optimizers |= dict.fromkeys(optimizer_sizes, site)
         self._unused_keys |= _shapes(
@@ -64,15 +69,20 @@ class LoadedWeights:
     def module_loaded(
         self, module: nn.Module, state: Mapping[str, Any], missing: Sequence[str], unexpected: Sequence[str], site: Site
     ) -> None:
-        """Sample a module whose `load_state_dict(state)` has just returned these missing and unexpected keys."""
+        """Sample a module whose `load_state_dict(state)` has just returned these missing and unexpected keys.
+
+        A parameter counts as skipped if its key is missing, or if `state` holds its own memory, as after `state =
+        model.state_dict()`. A load that skips some is kept as a `PartialLoad`, with the checkpoint's unused tensors.
+        """
         absent, parameters = set(missing), _parameters(module)
         filled: dict[Leaf, Tensor] = {}
         skipped: dict[str, tuple[Leaf, Size]] = {}
         for name, tensor in parameters.items():
-            self._involved[tracked := self._registry.note(tensor)] = None
+            tracked = self._registry.note(tensor)
+            self._involved[tracked] = None
             # With `assign=True` the load itself makes the parameter, from the memory of the tensor that it was given.
-            given = dict.get(state, name) if isinstance(state, dict) and tracked.leaf.made_at != site else None
-            if name in absent or _shares_memory(tensor, given):
+            source = dict.get(state, name) if isinstance(state, dict) and tracked.leaf.made_at != site else None
+            if name in absent or _shares_memory(tensor, source):
                 tracked.leaf.name = tracked.leaf.name or name
                 skipped[name] = tracked.leaf, tuple(tensor.shape)
             else:
@@ -116,17 +126,18 @@ def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
 
 
 def may_hide_weights(content: object, is_sampled: bool) -> bool:
-    """Return whether what `torch.load` gave may hold weights of which no sample was taken.
+    """Return whether what `torch.load` returned may hold weights of which no sample was taken.
 
-    `is_sampled` says whether its tensors were sampled. An object of an unknown class may hold weights either way.
+    That is so if it holds an object of an unknown class, or too many objects, or any tensor unless `is_sampled`, which
+    says that it was given to `checkpoint_read`.
     """
-    known = (*_PLAIN, Tensor) if is_sampled else _PLAIN
-    found = list(islice(_contents(content), _MOST_TENSORS))
-    return len(found) == _MOST_TENSORS or not all(issubclass(type(item), known) for item in found)
+    harmless_types = (*_TYPES_WITHOUT_WEIGHTS, Tensor) if is_sampled else _TYPES_WITHOUT_WEIGHTS
+    items = list(islice(_contents(content), _MOST_TENSORS))
+    return len(items) == _MOST_TENSORS or not all(issubclass(type(item), harmless_types) for item in items)
 
 
 def _samples(tensors: Sequence[Tensor]) -> list[Sample]:
-    """Sample each tensor at the same places whatever its memory format. One that cannot be read gets no values."""
+    """Sample each tensor at the same positions whatever its memory format. One that cannot be read gets no values."""
     parts: list[Tensor | None] = []
     for tensor in tensors:
         dense = values.readable(tensor) if values.is_ordinary(tensor) else None
@@ -136,11 +147,11 @@ def _samples(tensors: Sequence[Tensor]) -> list[Sample]:
 
 def _samples_by_shape(candidates: Iterable[object]) -> SamplesByShape:
     tensors = [x for x in islice(candidates, _MOST_TENSORS) if isinstance(x, Tensor) and not nn.parameter.is_lazy(x)]
-    found: SamplesByShape = {}
+    by_shape: SamplesByShape = {}
     for tensor, sample in zip(tensors, _samples(tensors)):
         if sample:
-            found.setdefault(tuple(tensor.shape), []).append(sample)
-    return found
+            by_shape.setdefault(tuple(tensor.shape), []).append(sample)
+    return by_shape
 
 
 def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:
@@ -164,18 +175,18 @@ def _nested_dicts(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[di
 
 def _parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     """Do what `named_parameters()` does, without running the program's code."""
-    parameters, children, _ = private.members(module)
-    found = {prefix + name: x for name, x in parameters.items() if x is not None and not nn.parameter.is_lazy(x)}
+    own, children = private.own_parameters(module), private.own_children(module)
+    parameters = {prefix + name: x for name, x in own.items() if x is not None and not nn.parameter.is_lazy(x)}
     for name, child in children.items():
-        if child is not None and len(found) < _MOST_TENSORS:
-            found |= _parameters(child, f"{prefix}{name}.")
-    return found
+        if child is not None and len(parameters) < _MOST_TENSORS:
+            parameters |= _parameters(child, f"{prefix}{name}.")
+    return parameters
 
 
-def _shares_memory(tensor: Tensor, given: object) -> bool:
-    """Return whether `given` is another tensor over the same memory, as in the module's own `state_dict()`."""
-    is_comparable = isinstance(given, Tensor) and values.is_ordinary(given) and values.is_ordinary(tensor)
-    return is_comparable and given is not tensor and given.data_ptr() == tensor.data_ptr() != 0  # type: ignore[attr-defined]
+def _shares_memory(tensor: Tensor, other: object) -> bool:
+    """Return whether `other` is another tensor object over the same memory, as in the module's own `state_dict()`."""
+    is_comparable = isinstance(other, Tensor) and values.is_ordinary(other) and values.is_ordinary(tensor)
+    return is_comparable and other is not tensor and other.data_ptr() == tensor.data_ptr() != 0  # type: ignore[attr-defined]
 
 
 def _shapes(items: Iterable[tuple[str, object]]) -> dict[str, Size]:

@@ -1,8 +1,10 @@
-"""This probe remembers what the program loads from checkpoints, for the rule `partial-resume`.
+"""This *probe*, a check that runs on only some steps, notes what the program loads from checkpoints, so that the rule
+`partial-resume` can find what a resumed run has failed to restore.
 
-Wrappers around `torch.load` and the `load_state_dict` of modules, optimizers and schedulers call it. At the next
-backward pass it sends one `LoadsChecked` event, with what was loaded and what the run is about to train with.
-`wrong-schedule` hears that too. A line that loads again and again is followed only the first few times.
+The wrappers around `torch.load`, and around the `load_state_dict` of modules, optimizers and schedulers, call it. A
+load keeps the probe active until the next backward pass. Before that pass it sends one `LoadsChecked` event, with what
+was loaded and what the run is about to train with. `wrong-schedule` receives that too. A *site* is a line of the
+program, and one that loads again and again is followed only the first few times.
 """
 
 from __future__ import annotations
@@ -50,6 +52,7 @@ class _Load(NamedTuple):
 
     site: Site
     after: Snapshot
+    """This holds the optimizer's `lr`, `initial_lr` and size of state just after the load."""
     schedulers: int
     """This many schedulers had been made by then."""
 
@@ -75,7 +78,8 @@ class Loads(Probe):
         """Return the line of a load and have the next pass checked, or return `None` if this load is not to be
         followed.
 
-        Once a check is due (`is_kept_active`), every load counts, since it may replace an earlier one.
+        Once a check is due, a load from any line counts, since it may replace an earlier one. After `_MOST_LOADS` loads
+        before one check, the samples of weights are dropped and no more loads are followed.
         """
         site = site_of(frame)
         if not self.is_kept_active and (self._checks[site] >= _CHECKS_PER_SITE or len(self._checks) >= _MOST_SITES):
@@ -94,22 +98,28 @@ class Loads(Probe):
         site = None
         if is_checkpoint(content) and (site := self._admit(frame)):
             self._weights.checkpoint_read(content, site)
-        self._has_unknown_weights = self._has_unknown_weights or may_hide_weights(content, site is not None)
+        if not self._has_unknown_weights:
+            self._has_unknown_weights = may_hide_weights(content, is_sampled=site is not None)
 
-    def module_loaded(self, frame: FrameType, module: Any, given: Sequence[object], result: Any, _: object) -> None:
-        state = next((argument for argument in given if isinstance(argument, Mapping)), None)
+    def module_loaded(self, frame: FrameType, module: Any, arguments: Sequence[object], result: Any, _: object) -> None:
+        state = next((argument for argument in arguments if isinstance(argument, Mapping)), None)
         if isinstance(module, nn.Module) and state is not None and (site := self._admit(frame)):
             self._weights.module_loaded(module, state, result.missing_keys, result.unexpected_keys, site)
 
     def optimizer_loaded(
         self, frame: FrameType, optimizer: Any, _: object, __: object, before: Snapshot | None
     ) -> None:
-        """Note a load that has changed an optimizer. Accelerate loads an optimizer's own state back into it, which
-        restores nothing."""
+        """Note a load that has changed an optimizer from the state `before`.
+
+        One that changes nothing is ignored, since Accelerate loads an optimizer's own state back into it. But an
+        optimizer that `is_primed` got a state of zeros from `torch.distributed.checkpoint`, so there a real load may
+        show no change.
+        """
         after = snapshot(optimizer)
         self._schedulers.optimizer_loaded(optimizer)
         record = self.observer.optimizers.by_id.get(id(optimizer))
-        if before and after and (after != before or (record and record.is_primed)) and (site := self._admit(frame)):
+        is_change = after != before or (record and record.is_primed)
+        if before and after and is_change and (site := self._admit(frame)):
             self._optimizers[self.observer.optimizers.record_of(optimizer)] = _Load(site, after, self._schedulers.count)
 
     def scheduler_loaded(self, frame: FrameType, scheduler: Any, *_: object) -> None:
@@ -123,12 +133,13 @@ class Loads(Probe):
         self._checks.update(set(self._sites))
         self._sites = []
         self.stop_keeping_active()
-        self._schedulers.review(is_over=False)  # the run that saved the checkpoint may have left schedulers to judge
+        # If the checkpoint was saved by this same process, that training's schedulers are to be judged first.
+        self._schedulers.review(is_over=False)
         # safetensors reads weights without `torch.load`, so they are not seen.
         weights.checkpoints.is_complete = not self._has_unknown_weights and "safetensors" not in sys.modules
         self._has_unknown_weights = True
-        waiting = (record for record in (*loaded, *self.observer.optimizers.by_id.values()) if not record.steps)
-        records = list(dict.fromkeys(waiting))[:_MOST_LOADS]
+        not_yet_stepped = (record for record in (*loaded, *self.observer.optimizers.by_id.values()) if not record.steps)
+        records = list(dict.fromkeys(not_yet_stepped))[:_MOST_LOADS]
         states = tuple(self._describe(record, loaded.get(record)) for record in records)
         current = weights.sample_current(chain(running.group.tracked, *(record.tracked for record in records)))
         reached = leaves_of(running.group.tracked)
@@ -139,16 +150,21 @@ class Loads(Probe):
     def _describe(self, record: TrackedOptimizer, load: _Load | None) -> OptimizerState:
         """Describe an optimizer that has made no step yet. `load` is `None` if its state was not loaded."""
         optimizer: torch.optim.Optimizer | None = record()
-        now, schedulers = snapshot(optimizer), self._schedulers.of(optimizer) if optimizer else []
-        later = [
+        now = snapshot(optimizer)
+        schedulers = self._schedulers.of(optimizer) if optimizer else []
+        made_after_load = [
             tracked for tracked in schedulers if load and tracked.before and tracked.subject.number > load.schedulers
         ]
-        # Making a scheduler sets the `lr` too, so what counts is the `lr` that the first later one found.
-        found = later[0].before if later else now
+        # Has the program itself changed the `lr` since the load? Making a scheduler sets it too, so what counts is the
+        # `lr` that the first scheduler after the load found. Nor does a change by a scheduler's `step` count.
+        compared = made_after_load[0].before if made_after_load else now
         is_rewritten = False
-        if load and found:
-            is_scheduled = not later and any(tracked.has_stepped and not tracked.loaded_at for tracked in schedulers)
-            is_rewritten = found.initial_lr != load.after.initial_lr or (found.lr != load.after.lr and not is_scheduled)
+        if load and compared:
+            has_stepped = any(tracked.has_stepped and not tracked.loaded_at for tracked in schedulers)
+            is_by_scheduler = has_stepped and not made_after_load
+            has_other_lr = compared.lr != load.after.lr and not is_by_scheduler
+            is_rewritten = has_other_lr or compared.initial_lr != load.after.initial_lr
+        # It is blank if it was seen being built, and lacks the state, such as momentum, that a resumed one would have.
         is_empty = bool(optimizer and now and (not now.states or (record.is_primed and has_only_zeros(optimizer))))
         return OptimizerState(
             optimizer=record.subject,
@@ -160,7 +176,7 @@ class Loads(Probe):
             lr=now.lr if now else None,
             is_blank=bool(optimizer and is_empty and record.subject.made_at and needs_state(optimizer)),
             has_trained_weights=any(tracked.is_stepped for tracked in record.tracked),
-            schedulers=tuple(_scheduler_state(tracked, tracked in later) for tracked in schedulers),
+            schedulers=tuple(_scheduler_state(tracked, tracked in made_after_load) for tracked in schedulers),
         )
 
 

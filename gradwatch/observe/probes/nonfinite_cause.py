@@ -1,9 +1,11 @@
-"""This probe finds the autograd node that makes a NaN, while its pass runs.
+"""This *probe*, a check that runs on only some steps, finds the autograd node that makes a NaN while its pass runs, so
+that `nonfinite-grad` and `nonfinite-loss` can name the operation.
 
 By the time that an update applies the NaN, the graph is gone. So if the loss is not finite, the tensors that the
 forward pass saved are searched at once. Otherwise hooks are put on the *risky* nodes, those such as `sqrt` and `log`
-whose derivative can be infinite, and note on the device whether their gradients are finite. If the loss is still on the
-device, it also notes whether the first layers' data is finite.
+whose derivative can be infinite, and note on the device whether their gradients are finite. The few steps that are
+*sampled* for slow checks hook more kinds of node. If the loss is still on the device, the probe also notes whether the
+first layers' data is finite.
 
 The result is kept in the pass's `PassSuspects`. `tracking/finite.py` reads it only if a gradient or the loss turns out
 not to be finite. Nothing is checked under compiled autograd, or once a model's NaN has been reported several times.
@@ -41,7 +43,9 @@ class NonfiniteCause(Probe):
         self._checks: dict[RunningPass, PassSuspects] = {}
 
     def before_backward(self, running: RunningPass) -> None:
-        observer, graph, state, suspects = self.observer, running.graph, running.state, self.observer.finite.latest
+        observer, graph = self.observer, running.graph
+        state = running.state  # what is remembered of this `backward()` line
+        suspects = observer.finite.latest  # that of this pass
         if private.is_autograd_compiled():  # the compiler would trace our hooks
             return
         if not (suspects and graph.roots and graph.leaves and observer.finite.wants_cause(suspects)):
@@ -73,13 +77,15 @@ class NonfiniteCause(Probe):
 
 
 def _phase_of_data(frame: FrameType) -> Phase:
-    """A layer was given data that is not finite. Tell whether the batch, as the training loop holds it, is so too.
+    """For a layer whose data was not finite, find out whether the batch, as the training loop holds it, is so too.
 
     This looks at the floating-point tensors that do not require grad, in the variables of the frames that led to
-    `backward()`. It gives "batch" if one holds NaN, "input" if all are finite, and "data" if it cannot tell.
+    `backward()`. Return "batch" if one holds NaN, "input" if all are finite, and "data" if that is not clear.
     """
-    held = (value for above in stack(frame)[:_MOST_FRAMES] for value in variables(above).values())
+    held = (value for caller in stack(frame)[:_MOST_FRAMES] for value in variables(caller).values())
     items = (item for value in held for item in containers.members_of(value, _MOST_ITEMS))
     data = [x for x in items if type(x) is Tensor and x.is_floating_point() and x.numel() > 1 and not x.requires_grad]
     peaks = [peak for peak in reading.peaks(data).value() if peak is not None]
-    return "batch" if any(map(math.isnan, peaks)) else "input" if peaks and math.isfinite(sum(peaks)) else "data"
+    if any(map(math.isnan, peaks)):
+        return "batch"
+    return "input" if peaks and math.isfinite(sum(peaks)) else "data"

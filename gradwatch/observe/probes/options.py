@@ -1,6 +1,8 @@
-"""This probe shows the rules the numbers that each optimizer holds: in its groups, its defaults and its attributes.
+"""This *probe*, a check that runs on only some steps, sends the rules the numbers that each optimizer holds: in its
+groups, its defaults and its attributes.
 
 The rule `ignored-option` looks among them for a name that resembles a real option, such as a misspelt `weight_decay`.
+It also gets the names that the optimizer's own code mentions, since those may be read after all.
 """
 
 from __future__ import annotations
@@ -25,7 +27,8 @@ _LONGEST_TUPLE = 16
 
 
 class Options(Probe):
-    """This probe runs on some of the sampled steps, ever more seldom, and once more as the watch ends."""
+    """This probe runs on some of the steps that are sampled for slow checks, ever more seldom, and once more at the
+    end."""
 
     active_on = (Trigger.SAMPLED_STEP,)
     needed_by_rules = ("ignored-option",)
@@ -44,11 +47,20 @@ class Options(Probe):
     def _report(self) -> None:
         for record in list(self.observer.optimizers.by_id.values())[-_MOST_OPTIMIZERS:]:
             if record.steps and (optimizer := record()) is not None:
-                (defaults, groups), made_at = option_tables(optimizer), record.subject.made_at
-                files = dict.fromkeys([*self.observer.names.files, *([made_at.file] if made_at else [])])
+                defaults, groups = option_tables(optimizer)
+                files = dict.fromkeys(self.observer.names.files)
+                if made_at := record.subject.made_at:
+                    files[made_at.file] = None
                 kind: type = type(optimizer)
-                tables = _plain(defaults), list(map(_plain, groups)), _plain(vars(optimizer))
-                self.observer.emit(OptionsChecked(record.subject, *tables, _names_in_code(kind), tuple(files)))
+                event = OptionsChecked(
+                    optimizer=record.subject,
+                    defaults=_plain(defaults),
+                    groups=list(map(_plain, groups)),
+                    attributes=_plain(vars(optimizer)),
+                    names_in_code=_names_in_code(kind),
+                    files=tuple(files),
+                )
+                self.observer.emit(event)
 
 
 def _plain(table: Mapping[Any, Any]) -> OptionValues:
@@ -66,18 +78,18 @@ def _numbers(value: object) -> object:
 @functools.lru_cache(maxsize=256)
 def _names_in_code(kind: type) -> frozenset[str]:
     """Return the attributes and strings that an optimizer's class names in its methods, except in PyTorch's own."""
-    others = (base for base in kind.__mro__ if not base.__module__.startswith(("torch.optim.", "builtins")))
-    waiting = []
-    for member in (getattr(value, "fget", value) for base in others for value in vars(base).values()):
+    classes = (base for base in kind.__mro__ if not base.__module__.startswith(("torch.optim.", "builtins")))
+    to_search = []
+    for member in (getattr(value, "fget", value) for base in classes for value in vars(base).values()):
         while hasattr(member, "__wrapped__"):
             member = member.__wrapped__
-        waiting.append(getattr(member, "__code__", None))
+        to_search.append(getattr(member, "__code__", None))
     names: set[str] = set()
-    for item in waiting:
+    for item in to_search:
         if isinstance(item, CodeType):
-            waiting += (*item.co_names, *item.co_consts)
+            to_search += (*item.co_names, *item.co_consts)
         elif type(item) is tuple:
-            waiting += item
+            to_search += item
         elif type(item) is str:
             names.add(item)
     return frozenset(names)

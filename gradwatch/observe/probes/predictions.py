@@ -1,8 +1,10 @@
-"""This probe measures whether a classifier's predictions fit their own labels any better than those of other samples.
+"""This *probe*, a check that runs on only some steps, measures whether a classifier's predictions fit their own labels
+any better than those of other samples.
 
-If they do not, the model has learnt nothing from its inputs, which the rule `flat-loss` uses as evidence. The scores
-and the labels come from the tensors that the loss function has saved for backward. It runs on some sampled steps, and
-only if exactly one term of the loss is a cross entropy, binary or not, that is reduced to a scalar.
+If they do not, the model has learnt nothing from its inputs, which the rule `flat-loss` uses as evidence. It gets both
+losses in a `FitMeasured`. The scores and the labels come from the tensors that the loss function has saved for
+backward. The probe runs on some of the steps that are *sampled* for slow checks, and only if exactly one term of the
+loss is a cross entropy, binary or not, that is reduced to a scalar.
 """
 
 from __future__ import annotations
@@ -32,8 +34,8 @@ _SMALLEST_GAP = 6
 """At least this many passes lie between two measurements of one `backward()` line."""
 _MOST_SITES = 64
 _Losses = Pending[list[float]]
-"""This is the mean loss of some rows against their own labels and against each other's, or nothing if the labels are
-alike."""
+"""This holds two mean losses of some rows: against their own labels, and against all those rows' labels. It is empty if
+the labels are all alike, or too few."""
 
 
 class Predictions(Probe):
@@ -45,13 +47,16 @@ class Predictions(Probe):
         self._measured_at: dict[Site, int] = {}
 
     def before_backward(self, running: RunningPass) -> None:
-        site, known = running.shape.site, self._measured_at
-        is_due = running.number >= known[site] + _SMALLEST_GAP if site in known else len(known) < _MOST_SITES
-        if not is_due or private.is_intercepted():
+        site = running.shape.site
+        if site in self._measured_at:
+            is_due = running.number >= self._measured_at[site] + _SMALLEST_GAP
+        else:
+            is_due = len(self._measured_at) < _MOST_SITES
+        if not is_due or private.is_intercepted():  # a dispatch mode or a transform would see our operations
             return
-        known[site] = running.number
+        self._measured_at[site] = running.number
         terms = [
-            top for top in graph.linear_part(running.graph.roots) if graph.operation_of(type(top)) in (*NLL, *BINARY)
+            node for node in graph.linear_part(running.graph.roots) if graph.operation_of(type(node)) in (*NLL, *BINARY)
         ]
         if len(terms) != 1 or private.is_custom(terms[0]) or not private.is_scalar(terms[0]):
             return  # a loss that is weighed for each sample, as a policy's is, need not fit its labels
@@ -86,31 +91,46 @@ def _of_classes(scores: Tensor, labels: Tensor, ignored: int) -> _Losses | None:
         return None
     flat = labels.flatten().long()
     is_trained = (flat != ignored) & (flat >= 0) & (flat < scores.shape[1])
-    places, total = values.evenly_among(is_trained, min(_MOST_ROWS, len(flat)))
-    chosen, rest = flat[places].clamp(0, scores.shape[1] - 1), labels.numel() // len(labels)
-    by_place = scores.reshape(len(labels), scores.shape[1], rest)
-    table = by_place[places[:, None] // rest, chosen, places[:, None] % rest]  # each row's score for each row's label
+    # A row is one labelled position, such as a token. A fixed number of them is picked, perhaps with repeats, so that
+    # the host need not wait to learn how many have a label.
+    rows, labelled_count = values.evenly_among(is_trained, min(_MOST_ROWS, len(flat)))
+    classes = flat[rows].clamp(0, scores.shape[1] - 1)
+    per_sample = labels.numel() // len(labels)
+    by_position = scores.reshape(len(labels), scores.shape[1], per_sample)
+    # This holds each row's score for each row's label, so its diagonal has the scores for their own.
+    table = by_position[rows[:, None] // per_sample, classes, rows[:, None] % per_sample]
+    return reading.read([rows, classes, labelled_count, table]).then(_mean_losses)
 
-    def means(arrays: list[Array]) -> list[float]:
-        rows, classes, [count], found = arrays
-        _, distinct = np.unique(rows, return_index=True)
-        if count < _FEWEST_ROWS or (classes == classes[0]).all():
-            return []
-        square = found.reshape(len(rows), -1)[np.ix_(distinct, distinct)]
-        with np.errstate(all="ignore"):
-            return [-float(square.diagonal().mean()), -float(square.mean())]
 
-    return reading.read([places, chosen, total, table]).then(means)
+def _mean_losses(arrays: list[Array]) -> list[float]:
+    rows, classes, [labelled_count], table = arrays
+    _, distinct = np.unique(rows, return_index=True)
+    if labelled_count < _FEWEST_ROWS or (classes == classes[0]).all():
+        return []
+    square = table.reshape(len(rows), -1)[np.ix_(distinct, distinct)]
+    with np.errstate(all="ignore"):
+        return [-float(square.diagonal().mean()), -float(square.mean())]
 
 
 def _of_binary(scores: Tensor, labels: Tensor, are_logits: bool) -> _Losses | None:
     """Measure the losses of a binary cross entropy on some rows."""
     if scores.shape != labels.shape or len(labels) < _FEWEST_ROWS:
         return None
-    stride = -(-len(labels) // _MOST_ROWS)
-    scores, labels = (x[::stride].unsqueeze(-1).flatten(1) for x in (scores, labels))
-    scores, labels = (x[:, :: -(-x.shape[1] // _MOST_ROWS)].float() for x in (scores, labels))
+    scores, labels = _thinned(scores), _thinned(labels)
     logits = scores if are_logits else scores.logit(1e-7)
-    base, variety = torch.nn.functional.softplus(logits), (labels - labels[0]).abs().max()
-    means = reading.scalars(variety, (base - logits * labels).mean(), (base - logits * labels.mean(0)).mean())
-    return means.then(lambda found: found[1:] if found[0] else [])
+    softplus = torch.nn.functional.softplus(logits)
+    label_spread = (labels - labels[0]).abs().max()
+    own_loss = (softplus - logits * labels).mean()
+    shuffled_loss = (softplus - logits * labels.mean(0)).mean()  # the loss is linear in the label
+    return reading.scalars(label_spread, own_loss, shuffled_loss).then(_unless_alike)
+
+
+def _thinned(tensor: Tensor) -> Tensor:
+    """Return a matrix of floats with at most `_MOST_ROWS` of the samples, and at most as many elements of each."""
+    matrix = tensor[:: math.ceil(len(tensor) / _MOST_ROWS)].unsqueeze(-1).flatten(1)
+    return matrix[:, :: math.ceil(matrix.shape[1] / _MOST_ROWS)].float()
+
+
+def _unless_alike(numbers: list[float]) -> list[float]:
+    label_spread, *losses = numbers
+    return losses if label_spread else []

@@ -1,9 +1,10 @@
-"""This module says what a probe is, and calls those that are due.
+"""This module says what a probe is, and calls those that are active.
 
 A probe measures something that would be too slow to measure on every step, such as whether gradients are all zeros.
 `tracking/passes.py` and `tracking/steps.py` call the active probes around each backward pass and each optimizer's step.
-On a step that is not sampled, a probe is active only if a request or the pass itself triggers it, or if it has asked to
-stay.
+A probe is active while one of the conditions in its `active_on` holds, or while it has called `keep_active`. The
+commonest condition is a *sampled* step, one of the few that the schedule picks for slow checks. On an ordinary step, no
+probe is active.
 """
 
 from __future__ import annotations
@@ -27,21 +28,23 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 NEVER = 1 << 62
+"""No backward pass has a number as high as this."""
 _P = TypeVar("_P", bound="Probe")
 
 
 class Trigger(enum.Enum):
-    """A trigger makes probes active. Apart from the first, each holds from one backward pass to the next."""
+    """A trigger makes probes active. Apart from the first, each is set off by a backward pass and holds until the
+    next."""
 
     SAMPLED_STEP = enum.auto()
     """The schedule has chosen this step for reading values."""
     NEW_GRAPH = enum.auto()
-    """The pass has other operations than the last from its site, and the schedule finds that worth following up."""
+    """The pass has other operations than the last from its line, and the schedule finds that worth following up."""
     RISKY_GRAPH = enum.auto()
     """The pass has an operation whose derivative can be infinite."""
     NONFINITE_LOSS = enum.auto()
     ODD_LOSS = enum.auto()
-    """Its loss may be the start of an incident."""
+    """Its loss may be the start of a spike or of another incident."""
     UNKNOWN_LOSS = enum.auto()
     """Its loss is still on its way from the device."""
     EVAL_MODE = enum.auto()
@@ -49,12 +52,13 @@ class Trigger(enum.Enum):
 
 
 class StepRound(NamedTuple):
-    """This is one round of an optimizer's step. A step that runs its closure several times has several."""
+    """This is one run of an optimizer's own code inside `step()`. A step that runs its closure several times has
+    several."""
 
     optimizer: torch.optim.Optimizer
     record: TrackedOptimizer
     group: LeafGroup
-    """Its leaves, with or without a gradient, except those that a step around this one has taken."""
+    """These are its tensors, with or without a gradient, except those that an enclosing step has reported."""
     site: Site
     frame: FrameType
     round: int
@@ -62,71 +66,73 @@ class StepRound(NamedTuple):
     skipped: Leaves = ()
     """Before the step, these are the leaves without a gradient."""
     is_over: bool = False
-    """After a round, this tells whether `step` is returning."""
+    """After a round, this is true if `step` is returning."""
 
 
 class Probe:
     """This class measures something that an ordinary step does not, and emits it as events for the rules to judge.
 
-    It hears of passes and steps while one of its triggers holds, and between `stay()` and `leave()`. One that heard of
-    a beginning hears of that end too; one that starts running in between hears only of the end. Its methods run with
-    torch functions disabled, and what they raise does not reach the program. Between two calls it holds no
-    tensor of the program's, and no graph beyond the end of its pass.
+    Its methods from `before_backward` to `before_forward` are called only while it is active. If it was active as a
+    pass or a step began, it is called at the end too. If it became active in between, it is called only at the end. The
+    methods run with torch functions disabled, and what they raise does not reach the program. Between two calls a probe
+    holds no tensor of the program's, and no graph beyond the end of its pass.
     """
 
     active_on: ClassVar[Collection[Trigger | Measurement]] = ()
-    """It is active while one of these holds. A measurement holds while a rule's request for it does."""
+    """It is active while one of these holds. A `Measurement` holds while a rule's request for it does."""
     needed_by_rules: ClassVar[tuple[str, ...]] = ()
-    """This holds the rules that are lost if it fails. Where none is named, its failure stops the whole watch."""
+    """If it fails, it is no longer called and these rules are turned off. With none, its failure stops all
+    observation."""
 
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.kept_active_from = NEVER
-        """This is the pass from which it runs whatever its triggers."""
+        """From the backward pass with this number on, it is active whatever `active_on` says."""
 
     def keep_active(self, from_pass: int = 0) -> None:
-        """Be active from the pass with this number on, or at once, whatever the triggers."""
+        """Be active from the backward pass with this number on, or at once, whatever `active_on` says."""
         if self.kept_active_from != from_pass:
             self.kept_active_from = from_pass
             self.observer.probes.update_active()
 
     def stop_keeping_active(self) -> None:
-        """Be active only while a trigger holds."""
+        """Be active only while a condition in `active_on` holds."""
         self.keep_active(NEVER)
 
     @property
     def is_kept_active(self) -> bool:
-        """Return whether the probe is active because it has called `stay()`."""
+        """Return whether the probe has called `keep_active`, and the pass that it named has come."""
         return self.kept_active_from <= self.observer.pass_count
 
     def before_backward(self, running: RunningPass) -> None:
-        """Hear of a pass that is about to run. Its graph is whole, and still has what it saved."""
+        """Handle a pass that is about to run. Its graph is whole, and still has what it saved."""
 
     def grads_added(self, running: RunningPass, group: LeafGroup) -> None:
-        """Hear that the pass has added to these leaves. If something uses them in mid-pass, this comes in parts."""
+        """Handle the pass's having added to these gradients. If something uses them in mid-pass, this comes in
+        parts."""
 
     def after_backward(self, running: RunningPass) -> None:
-        """Hear of the end of a pass, also of one that raised."""
+        """Handle the end of a pass, also of one that raised."""
 
     def before_step(self, step: StepRound) -> None:
-        """Hear of a step. The gradients are those that the optimizer is about to apply."""
+        """Handle a round of a step. The gradients are those that the optimizer is about to apply."""
 
     def after_step(self, step: StepRound) -> None:
-        """Hear of the end of a step, unless it raised."""
+        """Handle the end of a round, unless it raised."""
 
     def before_forward(self, frame: FrameType) -> None:
-        """Hear that the program's own code runs next, after a pass or a step."""
+        """Prepare for the program's own code, which runs next in `frame`, after a pass or a step."""
 
-    # Every probe hears of the following, running or not.
+    # The following are called on every probe, active or not.
 
     def before_stop(self, running: RunningPass) -> None:
-        """Hear that the program is being stopped, so that this pass will never run."""
+        """Handle a pass that will never run, since the program is being stopped, as by `--steps`."""
 
     def before_report(self) -> None:
         """Bring the rules up to date for a report that is made outside any pass or step."""
 
     def finish(self) -> None:
-        """Send what is left, as the watch ends or pauses, or a notebook's cell ends. More passes may follow."""
+        """Send what is left, as observation ends or pauses, or a notebook's cell ends. More passes may follow."""
 
     def close(self) -> None:
         """Observation has stopped, perhaps after a failure or in a forked child: take every hook off the program.
@@ -141,21 +147,24 @@ class Probes:
     def __init__(self, observer: Observer) -> None:
         self.all: list[Probe] = []
         self.active: tuple[Probe, ...] = ()
-        """These probes have a trigger that holds, or have asked to stay."""
+        """These probes have a condition that holds, or are kept active."""
         self.pass_triggers: tuple[Trigger, ...] = ()
         """This holds the triggers that the latest pass has set off."""
         self.due_at = NEVER
-        """This is the next pass at which a probe has asked to run."""
+        """This is the next pass from which some probe is to be kept active."""
         self._observer = observer
-        self._hearing: dict[str, list[Probe]] = {name: [] for name in vars(Probe) if not name.startswith("_")}
+        self._overriding: dict[str, list[Probe]] = {name: [] for name in vars(Probe) if not name.startswith("_")}
+        """For each method of `Probe`, this lists the probes that override it, in the order in which they are called."""
         observer.schedule.on_change = self.update_active
 
     def add(self, probe: _P) -> _P:
-        """Probes hear of a beginning in the order in which they were added, and of an end in the opposite order."""
+        """Add a probe. Probes are called in the order in which they were added, except that `after_backward`,
+        `after_step` and `finish` go in the opposite order."""
         self.all.append(probe)
-        for name, hearing in self._hearing.items():
+        for name, probes in self._overriding.items():
             if getattr(type(probe), name) is not getattr(Probe, name):
-                hearing.insert(0 if name.startswith("after") or name == "finish" else len(hearing), probe)
+                is_reversed = name.startswith("after") or name == "finish"
+                probes.insert(0 if is_reversed else len(probes), probe)
         self.update_active()
         return probe
 
@@ -165,7 +174,9 @@ class Probes:
     def update_active(self) -> None:
         """Work out anew which probes are active."""
         schedule, passes = self._observer.schedule, self._observer.pass_count
-        holding = {*self.pass_triggers, *schedule.wanted, *([Trigger.SAMPLED_STEP] if schedule.sampled else ())}
+        holding = {*self.pass_triggers, *schedule.wanted}
+        if schedule.sampled:
+            holding.add(Trigger.SAMPLED_STEP)
         self.active = tuple(
             [probe for probe in self.all if probe.kept_active_from <= passes or not holding.isdisjoint(probe.active_on)]
         )
@@ -174,8 +185,9 @@ class Probes:
         )
 
     def call_active(self, method: str, *args: object, also: Collection[Probe] = ()) -> None:
-        """Call the method of the active probes. One that an earlier probe's event makes active is called too."""
-        for probe in self._hearing[method]:
+        """Call the method of the active probes, and of those in `also`. One that an earlier probe's event makes active
+        is called too. One that runs out of memory only misses this call."""
+        for probe in self._overriding[method]:
             if probe in self.active or probe in also:
                 try:
                     getattr(probe, method)(*args)
@@ -188,7 +200,9 @@ class Probes:
 
     def _retire(self, probe: Probe, error: Exception) -> None:
         """Stop calling a probe that has failed, and have the report name the rules that are lost with it."""
-        self._hearing = {name: [other for other in told if other is not probe] for name, told in self._hearing.items()}
+        self._overriding = {
+            name: [other for other in probes if other is not probe] for name, probes in self._overriding.items()
+        }
         probe.close()
         self._observer.watch.lose(probe.needed_by_rules, error)
 

@@ -1,8 +1,11 @@
-"""This probe finds out whether a loop that seems to fetch its batches ahead of time really does.
+"""This *probe*, a check that runs on only some steps, finds out whether a loop that seems to fetch its batches ahead of
+time really does.
 
-`loaders.py` has to know which batch a backward pass was made on. From the order of the fetches alone, a loop that reads
-one batch ahead cannot be told from one that peeks at its first batch and drops it. So for a few passes, the data that
-the graph has saved, such as the labels, is compared with each batch that comes into question.
+To name the samples behind a spike or a NaN, `loaders.py` has to know which batch a backward pass was made on. From the
+order of the fetches alone, a loop that reads one batch ahead cannot be told from one that peeks at its first batch and
+drops it. So for a few passes, the data that the graph has saved, such as the labels, is compared with each batch that
+comes into question. No event is sent: the result is written to the `read_ahead` of the `Stream`, which stands for one
+iteration over a `DataLoader`.
 """
 
 from __future__ import annotations
@@ -53,14 +56,16 @@ class ReadAheadCheck(Probe):
             self.stop_keeping_active()
 
     def _compare(self, stream: Stream, running: RunningPass) -> None:
+        """Start comparing the pass's data with the batches that it would have used for each possible read-ahead
+        count."""
         loaders, nodes = self.observer.loaders, sorted(running.graph.operation_nodes(), key=private.sequence_number)
         guesses = [
             {batch for batch in loaders.used_by([running.number], {stream: count}) if batch.stream is stream}
             for count in range(stream.read_ahead.count + 1)
         ]
         batches = {batch: _fingerprints([tensor for _, tensor in batch.tensors]) for batch in set().union(*guesses)}
-        ends = dict.fromkeys(nodes[:_MOST_NODES] + nodes[-_MOST_NODES:])
-        used = _fingerprints(saved_data(ends))
+        outer_nodes = dict.fromkeys(nodes[:_MOST_NODES] + nodes[-_MOST_NODES:])
+        used = _fingerprints(saved_data(outer_nodes))
         self.observer.queue.later([*batches.values(), used], _settle, stream.read_ahead, guesses, batches, used)
 
 
@@ -70,10 +75,13 @@ def _settle(
     batches: dict[Batch, Pending[set[_Fingerprint]]],
     used: Pending[set[_Fingerprint]],
 ) -> None:
-    """Confirm the one count, if there is one, whose batches are those that the pass has used."""
-    owners = Counter(fingerprint for pending in batches.values() for fingerprint in pending.value())
-    telling = {fingerprint for fingerprint in used.value() if owners[fingerprint] == 1}
-    matched = {batch for batch, pending in batches.items() if not telling.isdisjoint(pending.value())}
+    """Confirm the read-ahead count if exactly one fits. `guesses[count]` holds the batches that this count implies.
+
+    A batch counts as used if the pass has a fingerprint that is in that batch and no other.
+    """
+    batch_counts = Counter(fingerprint for pending in batches.values() for fingerprint in pending.value())
+    distinctive = {fingerprint for fingerprint in used.value() if batch_counts[fingerprint] == 1}
+    matched = {batch for batch, pending in batches.items() if not distinctive.isdisjoint(pending.value())}
     counts = [count for count, guess in enumerate(guesses) if matched and matched <= guess]
     if len(counts) == 1 and not read_ahead.is_confirmed:
         read_ahead.count, read_ahead.is_confirmed = counts[0], True

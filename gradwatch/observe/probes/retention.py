@@ -1,9 +1,10 @@
-"""This probe finds variables that keep the graphs of finished backward passes alive, for the rule `retained-graph`.
+"""This *probe*, a check that runs on only some steps, finds variables that keep the graphs of finished backward passes
+alive, as `total += loss` does. It sends `GraphsHeld` to the rule `retained-graph`.
 
-Searching the program's variables is slow, so it is done seldom. In between, a cheap test runs: one pass's nodes are
-given a marker, and if the marker is still alive many passes later, something holds that graph, and a search follows.
-There are also a few routine searches, ever further apart. All searching ends once a variable holds so many nodes that
-it would take too long.
+Searching the program's variables is slow, so it is done seldom. In between, a cheap test runs on the steps that are
+*sampled* for slow checks: one pass's nodes are given a marker, and if the marker is still alive many passes later,
+something holds that graph, and a search follows. There are also a few routine searches, ever further apart. All
+searching ends once a variable holds so many nodes that it would take too long.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 _PASSES_BEFORE_A_SEARCH = 32
 _LEAVES_PER_PASS = 4
-"""A search goes through every tensor, so with many of them the first one comes later."""
+"""A search goes through every tensor, so a routine one comes no sooner than one pass for this many trained tensors."""
 _SEARCH_GROWTH = 8
 """A side branch of a graph gets no marker, so there is also a search whenever the run has grown by this factor."""
 _MOST_MARKER_SEARCHES = 8
@@ -58,7 +59,8 @@ class Retention(Probe):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self.kept_active_from = self._routine_search_at = _PASSES_BEFORE_A_SEARCH + 2
+        self._routine_search_at = _PASSES_BEFORE_A_SEARCH + 2
+        self.kept_active_from = self._routine_search_at  # it is called at that pass, sampled or not
         self._marked: _Marked | None = None
         self._marker_searches = 0
         self._is_too_slow = False
@@ -77,29 +79,43 @@ class Retention(Probe):
             self._marker_searches += 1
             self._search(running.shape.site, running.call.frame)
         if self._is_too_slow:
-            return self.stop_keeping_active()
+            self.stop_keeping_active()
+            return
         if not is_alive or is_old:
-            self._marked = _mark(running) if self.observer.schedule.sampled and running.shape.is_freed else None
-        self.keep_active(
-            min(self._routine_search_at, self._marked.search_at) if self._marked else self._routine_search_at
-        )
+            can_mark = self.observer.schedule.sampled and running.shape.is_freed  # not with `retain_graph=True`
+            self._marked = _mark(running) if can_mark else None
+        next_search = self._routine_search_at
+        if self._marked:
+            next_search = min(next_search, self._marked.search_at)
+        self.keep_active(from_pass=next_search)
 
     def _search(self, backward: Site, frame: FrameType) -> None:
-        """Tell the rules of each variable that keeps nodes of more than one finished pass."""
-        shapes, found = self.observer.shapes, []
-        ends = list(shapes.pass_starts)
+        """Report each variable that keeps nodes of more than one finished pass."""
+        shapes = self.observer.shapes
+        # Autograd numbers its nodes in sequence, so a node was made for the first pass that began after its number.
+        starts = list(shapes.pass_starts)
+        first_known = 0 if len(starts) < MOST_PASS_STARTS else 1  # once the list is full, older passes look like one
+        holders = []
         for path, tensors in list(self._holders(frame).items())[:_MOST_HOLDERS]:
-            # Autograd numbers its nodes in sequence, so a node's number tells which pass it was made for.
-            nodes = {node: bisect.bisect(ends, private.sequence_number(node)) for node in graph.Graph(tensors).nodes}
-            first_known = 0 if len(ends) < MOST_PASS_STARTS else 1
-            kept = [node for node, index in nodes.items() if first_known <= index < len(ends)]
-            if (passes := len({nodes[node] for node in kept})) > 1:
+            pass_of = {
+                node: bisect.bisect(starts, private.sequence_number(node)) for node in graph.Graph(tensors).nodes
+            }
+            kept = [node for node, index in pass_of.items() if first_known <= index < len(starts)]
+            passes = len({pass_of[node] for node in kept})
+            if passes > 1:
                 self._is_too_slow |= len(kept) - len(kept) // passes > _MOST_OLD_NODES
-                origin, tensor_ids = shapes.origin(tensors[-1].grad_fn), frozenset(map(id, tensors))
-                sizes = passes, len(kept), _saved_bytes(kept)
-                found.append(GraphHolder(path.name, path.identifier, tensor_ids, origin, *sizes))
-        if found:
-            self.observer.emit(GraphsHeld(found, backward, tuple(self.observer.names.files)))
+                holder = GraphHolder(
+                    name=path.name,
+                    identifier=path.identifier,
+                    tensor_ids=frozenset(map(id, tensors)),
+                    origin=shapes.origin(tensors[-1].grad_fn),
+                    passes=passes,
+                    nodes=len(kept),
+                    saved_bytes=_saved_bytes(kept),
+                )
+                holders.append(holder)
+        if holders:
+            self.observer.emit(GraphsHeld(holders, backward, tuple(self.observer.names.files)))
 
     def _holders(self, frame: FrameType) -> dict[Path, list[Tensor]]:
         """Return the tensors with a graph by the variable that holds them, except in a deque with a maximum length."""
@@ -123,7 +139,7 @@ def _mark(running: RunningPass) -> _Marked:
 
 def _container(path: Path) -> Path:
     """Return the path up to its first numeric index, so that a list's items count together."""
-    first = next((at for at, (_, key) in enumerate(path.keys) if isinstance(key, int)), len(path.keys))
+    first = next((index for index, (_, key) in enumerate(path.keys) if isinstance(key, int)), len(path.keys))
     return path._replace(keys=path.keys[:first])
 
 

@@ -1,7 +1,9 @@
-"""This probe reads a few elements of the weights and the gradients that a rule has asked about, round each pass and
-step.
+"""This *probe*, a check that runs on only some steps, reads a few elements of the weights and gradients that a rule has
+asked about. It is active only while such a request for `Measurement.VALUES` holds.
 
-Rules use these samples as evidence, such as the angle between a stale gradient and the fresh one.
+It sends `GradsSampled` with each `.grad` from before and after a backward pass, and `WeightsSampled` before each pass
+and after each optimizer's step. Rules use these as evidence, such as the angle between a stale gradient and the fresh
+one. Each event waits in the observer's queue until its values have arrived from the device.
 """
 
 from __future__ import annotations
@@ -61,6 +63,7 @@ class Samples(Probe):
         self.observer.queue.later([samples], lambda: self.observer.emit(WeightsSampled(samples.value(), is_after_step)))
 
     def _emit_grads(self, number: ev.PassNumber, before: _Samples, after: _Samples) -> None:
+        """Send the pairs of samples. A gradient that was `None` before the pass counts as zeros."""
         old = before.value()
         pairs = {leaf: (old[leaf] or [0.0] * len(new), new) for leaf, new in after.value().items() if leaf in old}
         self.observer.emit(GradsSampled(number, pairs))
@@ -70,5 +73,9 @@ def _read(group: LeafGroup, tensors: list[Any]) -> _Samples:
     """Sample a tensor for each of the group's leaves. One that is missing or sparse gets an empty sample."""
     leaves = leaves_of(group.tracked)
     dense = {leaf: x for leaf, x in zip(leaves, tensors) if x is not None and not x.is_sparse}
-    keys, samples = list(dense), reading.samples(list(dense.values()))
-    return samples.then(lambda arrays: {leaf: [] for leaf in leaves} | dict(zip(keys, map(reading.listed, arrays))))
+    sampled = list(dense)  # the function below must not keep the tensors alive
+
+    def by_leaf(arrays: list[Any]) -> dict[Leaf, ev.Sample]:
+        return {leaf: [] for leaf in leaves} | dict(zip(sampled, map(reading.listed, arrays)))
+
+    return reading.samples(list(dense.values())).then(by_leaf)

@@ -1,4 +1,8 @@
-"""This probe has `wrong-schedule` judge the learning-rate schedulers now and then, and once more as the watch ends."""
+"""This *probe*, a check that runs on only some steps, has the rule `wrong-schedule` judge the learning-rate schedulers.
+
+It measures nothing itself. It asks for a review on some of the steps that are *sampled* for slow checks, ever more
+seldom, and once more as observation ends.
+"""
 
 from __future__ import annotations
 

@@ -1,9 +1,14 @@
-"""This probe notices extra batches in BatchNorm's running statistics, as from a validation in train mode.
+"""This *probe*, a check that runs on only some steps, notices extra batches in BatchNorm's running statistics, as from
+a validation in train mode. It serves the rule `wrong-mode`.
 
-It does two things for the rule `wrong-mode`. It follows the version of one layer's `num_batches_tracked`, which rises
-with each forward pass in train mode. From a rise that is larger than usual it predicts when the next is due, and has
-the model's calls traced then. And once it has traced, it reads the count itself, which shows whether the program has
-since reset the statistics, and so undone the harm.
+It follows the `_version` of one layer's `num_batches_tracked`, which rises with each forward pass in train mode and can
+be read without waiting for a device. After a rise that is larger than usual, it expects the next after the same number
+of backward passes. For that stretch it asks for a *forward trace*, a list of all operations, and adds its own records
+of the layer. From those the rule decides whether the extra batches were trained on.
+
+After its first trace it also reads the count itself, on the steps that are *sampled* for slow checks. That shows
+whether the program has since reset the statistics, and so undone the harm. A *digest* is a hash of some of a tensor's
+values.
 """
 
 from __future__ import annotations
@@ -60,14 +65,16 @@ class Statistics(Probe):
         self._usual_batches = 0
         """The layer usually takes in this many batches for each backward pass."""
         self._extra_batches = 0
-        """It took in this many more than that before the pass `_extra_at`."""
+        """It took in this many more than that just before the pass `_extra_at`, which is `_chosen_at` until it has."""
         self._extra_at = 0
         self._period = 0
-        """This many passes lay between the last two times that it took in extra batches, or 0 if that is not known."""
+        """This many passes lay between the last two times that it took in extra batches, or before the first time. It
+        is 0 if that is not known."""
         self._traces = 0
         self._trained_on: Pending[frozenset[Digest]] | None = None
-        """While a trace runs, this has the digests (hashes of some values) of the data of the pass before."""
+        """While a trace runs, this has the digests of the data of the pass before it, and otherwise it is `None`."""
         self._calls = 0
+        """This counts the calls of outermost modules in that trace."""
 
     def before_backward(self, running: RunningPass) -> None:
         layer, number = self._living_layer(), running.number
@@ -76,21 +83,22 @@ class Statistics(Probe):
         if self._traces >= _MOST_TRACES:
             self.stop_keeping_active()
         elif layer is None or (counter := private.batch_counter(layer)) is None:
-            self._choose(number)
+            self._choose_layer(number)
         else:
-            self._count(private.version(counter), running)
+            self._count_batches(private.version(counter), running)
 
     def finish(self) -> None:
-        """Read the counter, and end the running trace with a record of the extra batches."""
-        layer, recorder, trained_on = self._living_layer(), self._tracing.recorder, self._trained_on
+        """If a trace was ever due, read the counter. If one is running, end it with a record of the extra batches."""
+        layer = self._living_layer()
+        recorder = self._tracing.recorder
+        trained_on = self._trained_on
         self.close()
         if layer is None or not self._traces:
             return
         self._read_counter(layer)
         if recorder and trained_on and (mean := _running_mean(layer)) is not None:
-            recorder.add(
-                record := ExtraBatches(self.observer.names.of_module(layer), self._extra_batches, self._period)
-            )
+            record = ExtraBatches(self.observer.names.of_module(layer), self._extra_batches, self._period)
+            recorder.add(record)
             if private.CAN_SEE_SAVED_HOOKS:
                 recorder.fill_in(record, "trained_on", trained_on)
             recorder.fill_in(record, "digest", digest(mean))
@@ -102,50 +110,52 @@ class Statistics(Probe):
     def _read_counter(self, layer: nn.Module) -> None:
         """Tell the rules how far the count lags behind its version, which is 0 unless it was set back."""
         counter = private.batch_counter(layer)
-        if (
-            counter is not None
-            and counter.numel() == 1
-            and devices.has_values(counter)
-            and not private.is_intercepted()
-        ):
+        if counter is None or private.is_intercepted():  # a dispatch mode or a transform would see the read
+            return
+        if counter.numel() == 1 and devices.has_values(counter):
             count = reading.read([counter])
             self.observer.queue.later([count], self._emit_count, private.version(counter), count)
 
     def _emit_count(self, version: int, count: Pending[list[Any]]) -> None:
-        self.observer.emit(BatchesCounted(version - int(count.value()[0][0])))
+        [array] = count.value()
+        self.observer.emit(BatchesCounted(forgotten=version - int(array[0])))
 
-    def _choose(self, number: int) -> None:
-        """Pick a BatchNorm layer in train mode to follow, or stop running if there is none."""
+    def _choose_layer(self, number: int) -> None:
+        """Pick a BatchNorm layer in train mode, and follow it on every pass. With none, try again on a sampled step."""
         for module in self.observer.probes.get(Buffers).modules():
             if vars(module).get("training") and (counter := private.batch_counter(module)) is not None:
                 self._layer, self._version = weakref.ref(module), private.version(counter)
                 self._chosen_at = self._extra_at = self._read_at = number
                 self._usual_batches = self._period = 0
-                return self.keep_active()
+                self.keep_active()
+                return
         self.stop_keeping_active()
 
-    def _count(self, version: int, running: RunningPass) -> None:
+    def _count_batches(self, version: int, running: RunningPass) -> None:
         """Compare the batches since the last reading with the usual number, and ask for a trace when more are due."""
         number = running.number
-        rise, passes = version - self._version, number - self._read_at
+        batches = version - self._version
+        passes = number - self._read_at
         self._version, self._read_at = version, number
-        if rise <= self._usual_batches * passes:
+        if batches <= self._usual_batches * passes:
             if self._extra_at == self._chosen_at and number > self._chosen_at + _FIRST_PASSES:
                 self.stop_keeping_active()
         elif number <= self._chosen_at + _USUAL_PASSES:
-            self._usual_batches = rise
+            self._usual_batches = batches
         else:
             self._period = number - self._extra_at if passes == 1 else 0
-            self._extra_batches, self._extra_at = rise - self._usual_batches, number
+            self._extra_batches = batches - self._usual_batches
+            self._extra_at = number
             self.keep_active()
-        if self._period and number == self._extra_at + self._period - 1:
+        if self._period and number == self._extra_at + self._period - 1:  # they are due before the next pass
             self._traces += 1
             if not tracer().has_met_compiled_code:
-                self._trained_on, self._calls = _batches_of(running.graph), 0
-                tracer().on_outermost[self] = self.observer.guard(self._called)
+                self._trained_on = _batches_of(running.graph)
+                self._calls = 0
+                tracer().on_outermost[self] = self.observer.guard(self._module_called)
                 self._tracing.ask(Purpose.STATISTICS, number)
 
-    def _called(self, module: nn.Module, frame: FrameType) -> None:
+    def _module_called(self, module: nn.Module, frame: FrameType) -> None:
         """Record the layer's state at an outermost module call.
 
         This runs inside Python's trace function, where our `TorchFunctionMode` can be taken off the stack safely.
@@ -153,14 +163,21 @@ class Statistics(Probe):
         layer, recorder = self._living_layer(), self._tracing.recorder
         if layer is None or recorder is None or recorder.is_full or (mean := _running_mean(layer)) is None:
             return
-        modes = bool(vars(layer).get("training")), vars(layer).get("momentum") is None
-        recorder.add(state := LayerState(site_of(frame), recorder.tensors.describe(mean).id, *modes))
+        state = LayerState(
+            site_of(frame),
+            mean=recorder.tensors.describe(mean).id,
+            is_training=bool(vars(layer).get("training")),
+            is_cumulative=vars(layer).get("momentum") is None,
+        )
+        recorder.add(state)
         recorder.fill_in(state, "digest", digest(mean))
         self._calls += 1
         if self._calls > _MOST_CALLS:
-            tracer().drop_follower()
-        elif (given := private.call_arguments(frame)[0]) and isinstance(given[0], Tensor):
-            recorder.fill_in(state, "batch", digest(given[0]))
+            tracer().mode_slot.drop()
+            return
+        args, _ = private.call_arguments(frame)
+        if args and isinstance(args[0], Tensor):
+            recorder.fill_in(state, "batch", digest(args[0]))
 
     def close(self) -> None:
         self._trained_on = None
@@ -174,4 +191,6 @@ def _running_mean(layer: nn.Module) -> Tensor | None:
 def _batches_of(graph: Graph) -> Pending[frozenset[Digest]]:
     """Read the digests of the tensors without a gradient that the pass's first operations have saved."""
     first = sorted(graph.nodes, key=private.sequence_number)[:_MOST_SAVING]
-    return reading.samples(saved_data(first)).then(lambda found: frozenset(filter(None, map(reading.digest_of, found))))
+    return reading.samples(saved_data(first)).then(
+        lambda samples: frozenset(filter(None, map(reading.digest_of, samples)))
+    )

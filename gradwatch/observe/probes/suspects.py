@@ -1,11 +1,11 @@
-"""This probe gathers what may tell which sample caused an incident: a spike of the loss, or a NaN.
+"""This *probe*, a check that runs on only some steps, gathers what may show which sample caused an *incident*: a spike
+of the loss, or a NaN.
 
 It has two kinds of evidence: each row's part in the gradient of the last layers, and the values of the batch beside
-those of earlier batches. `run/sample_ranking.py` ranks the samples by them. All this runs only once a step has gone
-wrong, so it may wait for the device.
-
-The rows' gradient is measured only if the loss is known to be odd before its pass runs. `norms` gives the flight
-recorder each leaf's gradient norm, from which it finds the layer whose gradient grew most.
+those of earlier batches. The rows' gradient is measured by hooks, and only if the loss is known to be odd before its
+backward pass runs. The probe sends no event. `run/flight_recorder.py`, which describes incidents for the report, calls
+`evidence` and has the samples ranked by it. It also calls `norms`, to find the layer whose gradient grew most. All this
+runs only once a step has gone wrong, so it may wait for the device.
 """
 
 from __future__ import annotations
@@ -55,12 +55,12 @@ class SuspectRows(Probe):
             self._measured_pass, self._row_norms = running.number, {}
             self._hooks = NodeHooks(enumerate(_last_layers(running.graph)), self._measure)
 
-    def _measure(self, place: int, grad_inputs: Grads, grad_outputs: Grads) -> None:
-        given = grad_outputs[0] if grad_outputs else None
-        if given is not None and (grad := values.readable(given)) is not None and grad.dim():
+    def _measure(self, distance: int, grad_inputs: Grads, grad_outputs: Grads) -> None:
+        output_grad = grad_outputs[0] if grad_outputs else None
+        if output_grad is not None and (grad := values.readable(output_grad)) is not None and grad.dim():
             flat = grad.reshape(*grad.shape[: 2 if grad.dim() > 2 else 1], -1)
             dtype = torch.promote_types(flat.dtype, torch.float32)
-            self._row_norms[place] = torch.linalg.vector_norm(flat, dim=-1, dtype=dtype)
+            self._row_norms[distance] = torch.linalg.vector_norm(flat, dim=-1, dtype=dtype)
 
     def after_backward(self, running: RunningPass) -> None:
         self.close()
@@ -71,13 +71,17 @@ class SuspectRows(Probe):
             hooks.remove()
 
     def evidence(self, passes: Sequence[PassNumber]) -> SampleEvidence:
-        """Read what is known of the samples that these backward passes were made on."""
+        """Read what is known of the samples that these backward passes were made on.
+
+        The rows' gradients are included only for a single pass that was the latest to be measured.
+        """
         with torch.no_grad():
             measured = sorted(self._row_norms.items()) if list(passes) == [self._measured_pass] else []
             batches = list(map(self._describe, self.observer.loaders.possibly_used_by(passes)))
             return SampleEvidence(batches, [reading.array(norms) for _, norms in measured])
 
     def _describe(self, batch: Batch) -> BatchEvidence:
+        """Describe a batch, pairing each of its tensors with the same field of the earlier batches from its loop."""
         numbers, stream = batch.sample_numbers(), batch.stream
         count = len(numbers) if numbers else next((len(x) for _, x in batch.tensors if x.dim()), 0)
         same_loop = [other for other in self.observer.loaders.batches if other.stream.site == stream.site]
@@ -91,11 +95,15 @@ class SuspectRows(Probe):
         )
 
     def norms(self, leaves: Leaves, squares: Sequence[float | None] | None) -> Mapping[Leaf, float]:
-        """Return the norm of each leaf's gradient in the update that is being recorded, which came with these
-        squares."""
+        """Return the norm of each of these tensors' gradients in the update that is being recorded.
+
+        It is read from `.grad`, unless the update's event has waited for a device. Then `squares`, which came with the
+        event, serve if there is one for each tensor. Otherwise the result is empty.
+        """
         if self.observer.queue.is_delivering:  # `.grad` holds a later step's by now
-            known = zip(leaves, squares) if squares and len(squares) == len(leaves) else ()
-            return {leaf: math.sqrt(square) for leaf, square in known if square is not None}
+            if not squares or len(squares) != len(leaves):
+                return {}
+            return {leaf: math.sqrt(square) for leaf, square in zip(leaves, squares) if square is not None}
         wanted = set(leaves)
         grads = {tracked.leaf: private.get_grad(x) for tracked, x in self.observer.registry.living().items()}
         present = {leaf: grad for leaf, grad in grads.items() if leaf in wanted and grad is not None}
@@ -104,18 +112,21 @@ class SuspectRows(Probe):
 
 
 def _last_layers(graph: Graph) -> list[Node]:
-    """Return the layers nearest to the loss. A linear layer's output gets its axes back from a view, which stands
-    in."""
-    found: dict[Node, Node] = {}
+    """Return the nodes of the layers nearest to the loss.
+
+    `nn.Linear` flattens an input with more than two axes, and a view restores them, so that view's node stands in for
+    it.
+    """
+    layers: dict[Node, Node] = {}
     for node in graph.nodes:
         operation, below = operation_of(type(node)), children(node)
         if operation in _VIEWS and below and operation_of(type(below[0])) == "Linear":
-            found.setdefault(below[0], node)
+            layers.setdefault(below[0], node)
         elif operation in _LAYERS:
-            found.setdefault(node, node)
-        if len(found) == _MOST_LAYERS:
+            layers.setdefault(node, node)
+        if len(layers) == _MOST_LAYERS:
             break
-    return list(found.values())
+    return list(layers.values())
 
 
 def _matrices(batch: Batch, count: int) -> Iterator[tuple[object, Matrix]]:
@@ -127,7 +138,8 @@ def _matrices(batch: Batch, count: int) -> Iterator[tuple[object, Matrix]]:
 
 
 def _is_finite(batch: Batch) -> bool | None:
-    """Return whether the batch was finite as it was loaded, or return `None` where that is no longer known."""
+    """Return whether the batch was finite as it was loaded, or `None` if it has been changed since or was not kept
+    whole."""
     is_unchanged = batch.is_unchanged()
     if is_unchanged and any(reading.is_nonfinite(tensor) for _, tensor in batch.tensors):
         return False

@@ -1,8 +1,10 @@
-"""This probe has the next passes traced when a loss has or gains a term without a gradient, for the rule
-`constant-term`.
+"""This *probe*, a check that runs on only some steps, has the next passes traced when a loss has or gains a term
+without a gradient. It serves the rule `constant-term`.
 
-The graph shows that something without a gradient was added, as in `loss + penalty.item()`. Only a forward trace shows
-whether that was a plain constant, or was computed from the weights.
+The graph shows that something without a gradient was added, as in `loss + penalty.item()`. Only a *forward trace*, a
+list of all operations, shows whether that was a plain constant, or was computed from the weights. So when a
+`backward()` line (a *site*) has a new graph with more such sums than before, this probe asks `Tracing` for a trace. It
+stays active to add a `LossSums` record for each traced pass of that line, and then has the trace sent to the rule.
 """
 
 from __future__ import annotations
@@ -31,12 +33,14 @@ _MOST_SITES = 64
 
 @dataclass
 class _Loss:
-    """This holds the most terms without a gradient that a backward site has had."""
+    """This is the loss of one `backward()` line."""
 
     count: int
+    """This is the largest number of sums with such a term that it has had, up to `_MOST_TERMS`."""
     since: Moment
+    """This marks the step at which it first had that many."""
     owners: set[Optimizer | None]
-    """They tell apart the models that share the site."""
+    """These are the optimizers of its tensors, which tell apart the models that share the line."""
     passes_left: int = _TRACED_PASSES
 
 
@@ -50,8 +54,10 @@ class Terms(Probe):
         self._losses: dict[Site, _Loss] = {}
 
     def before_backward(self, running: RunningPass) -> None:
-        site, roots, recorder = running.shape.site, running.graph.roots, self._tracing.recorder
-        loss, sums = self._losses.get(site), tuple(map(node_id, graph.sums(roots)))
+        site, roots = running.shape.site, running.graph.roots
+        recorder = self._tracing.recorder
+        loss = self._losses.get(site)
+        sums = tuple(map(node_id, graph.sums(roots)))
         count = min(len(sums), _MOST_TERMS)
         is_new = Trigger.NEW_GRAPH in self.observer.probes.pass_triggers and count > (loss.count if loss else 0)
         if is_new and len(self._losses) < _MOST_SITES:
@@ -61,7 +67,7 @@ class Terms(Probe):
             for other in self._losses.values():
                 other.passes_left = 0
             self.stop_keeping_active()
-        elif loss and loss.passes_left and recorder and self._tracing.is_following:
+        elif loss and loss.passes_left and recorder and self._tracing.is_recording:
             is_same_loss = count >= loss.count or running.state.owners == loss.owners
             if is_same_loss:
                 loss.passes_left -= 1
@@ -74,6 +80,6 @@ class Terms(Probe):
             self._tracing.ask(Purpose.TERMS, self.observer.pass_count + _LONGEST_WAIT)
             self.keep_active()
         else:
-            self._tracing.ask(Purpose.TERMS, -1)
+            self._tracing.withdraw(Purpose.TERMS)
             self._tracing.deliver(Purpose.TERMS)
             self.stop_keeping_active()

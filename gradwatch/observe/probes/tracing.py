@@ -1,8 +1,12 @@
-"""This probe turns the two kinds of tracing on and off, and sends each forward trace to the rules.
+"""This *probe*, a check that runs on only some steps, turns the two kinds of tracing on and off, and sends each forward
+trace to the rules.
 
 The *line tracer* (`tracing/lines.py`) notes which line makes each autograd node, and runs for the first passes of each
-new graph. A *forward trace* (`tracing/recorder.py`) lists every operation, and runs only on request. A request names a
-`Purpose`. One trace can serve several purposes at once, and is delivered to the rules for each as that request ends.
+new graph. A *forward trace* (`tracing/recorder.py`) lists every operation, needs the line tracer, and runs only at the
+request of a rule or another probe. A request names a `Purpose`. One trace can serve several purposes at once, and is
+*delivered* to the rules for each as that request ends. `WRITES` and `LINES` need only the line tracer. `CUTS`, which
+looks for where some *leaves* (tensors that get a `.grad`) were cut off from the loss, ends once a whole step of those
+leaves has been traced. The probe keeps itself active for as long as either kind of tracing is wanted.
 
 Neither runs under a debugger or a coverage tool, or through compiled code. The requests that need operations are then
 refused, and the report says what went unchecked.
@@ -22,7 +26,7 @@ from gradwatch.model.trace import Backward, ForwardTrace, Purpose, StepTraced
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import release_snapshots
 from gradwatch.observe.private import Node
-from gradwatch.observe.probes.probe import NEVER, Probe, StepRound, Trigger
+from gradwatch.observe.probes.probe import Probe, StepRound, Trigger
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.forward import RecordingMode
 from gradwatch.observe.tracing.lines import tracer
@@ -38,6 +42,10 @@ _PASSES_PER_MODEL = 16
 """Where no optimizer's step ends it, a trace of this many passes for each model counts as a whole step."""
 _EVENTS_BEFORE_TRAINING = 200_000
 """Before the first pass, the line tracer is started for a new module only within this many events."""
+_MOST_NEAR_STARTS = 16
+"""Beyond that, it is still started for fewer than this many clears or new optimizers."""
+_FIRST_PASSES = 2
+"""After this many passes at the start of the run, the next is traced even if their graph's lines are known."""
 _MOST_INTERRUPTIONS = 2
 """Forward traces are given up after the program has broken off this many, by changing function modes."""
 _NEED_OPERATIONS = frozenset({Purpose.CUTS, Purpose.DROPPED_UPDATES, Purpose.TERMS})
@@ -49,7 +57,7 @@ class Tracing(Probe):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self.kept_active_from = 0
+        self.kept_active_from = 0  # so that the first passes are traced
         self.recorder: Recorder | None = None
         """This is the recorder of the running trace, to which other probes add their records."""
         self._mode: RecordingMode | None = None
@@ -58,8 +66,15 @@ class Tracing(Probe):
         """These are the purposes of the running trace, each with its first record's index and the leaves asked
         about."""
         self._covered: set[Leaf] = set()
-        """These leaves have had a whole step traced for `Purpose.CUTS`, of which the rules have yet to hear."""
-        self._passes = self._starts = self._interruptions = self._mode_changes = 0
+        """These leaves have had a whole step traced for `Purpose.CUTS`, in a trace that has not reached the rules
+        yet."""
+        self._passes = 0
+        """This counts the backward passes that the running trace has recorded without a gap."""
+        self._near_starts = 0
+        self._interruptions = 0
+        """This many traces in a row were broken off because the program changed torch function modes."""
+        self._interruptions_at_start = 0
+        """This is the line tracer's own count of such changes, as of when `_mode` was pushed."""
 
     # What other probes call.
 
@@ -72,15 +87,19 @@ class Tracing(Probe):
         return wanted
 
     def ask(self, purpose: Purpose, expires_at: int) -> None:
-        """Request a trace on behalf of a probe, up to the pass `expires_at`. With -1, withdraw the request."""
+        """Request a trace on behalf of a probe, up to the backward pass with the number `expires_at`."""
         self.observer.schedule.request(
             Request(purpose.value, Measurement.FORWARD_TRACE, frozenset(), expires_at, purpose)
         )
 
+    def withdraw(self, purpose: Purpose) -> None:
+        """Take back a request that was made with `ask`."""
+        self.ask(purpose, expires_at=-1)
+
     @property
-    def is_following(self) -> bool:
-        """Has every operation since the trace began been seen?"""
-        return self._mode is not None and not self._mode.is_finished and tracer().follower is self._mode
+    def is_recording(self) -> bool:
+        """Return whether a forward trace is running, and has missed no operation."""
+        return self._mode is not None and not self._mode.is_finished and tracer().mode_slot.mode is self._mode
 
     def leaf_of(self, tensor: Tensor) -> Leaf | None:
         """Return the tensor's leaf, if it is tracked. This runs amid the program's code, so it changes nothing."""
@@ -91,7 +110,8 @@ class Tracing(Probe):
         """Send what has been recorded for this purpose to the rules, once its numbers have arrived."""
         if (recorder := self.recorder) is None or purpose not in self._served:
             return
-        observer, (start, asked) = self.observer, self._served.pop(purpose)
+        observer = self.observer
+        start, asked = self._served.pop(purpose)
         recorder.note_deaths()
         recorder.serve(self._served)
         trained = leaves_of(
@@ -99,11 +119,11 @@ class Tracing(Probe):
         )
         records, files = tuple(recorder.records), tuple(observer.names.files)
         trace = ForwardTrace(purpose, records, start, dict(recorder.freed_at), asked, trained, files)
-        unread, recorder.unread = recorder.unread, []
-        tracer().untraced(observer.queue.later, [pending for pending, _ in unread], self._emit, trace, unread)
+        unfilled, recorder.unfilled = recorder.unfilled, []
+        tracer().untraced(observer.queue.later, [pending for pending, _ in unfilled], self._emit, trace, unfilled)
 
-    def _emit(self, trace: ForwardTrace, unread: list[tuple[Pending[Any], Callable[[Any], None]]]) -> None:
-        for pending, fill_in in unread:
+    def _emit(self, trace: ForwardTrace, unfilled: list[tuple[Pending[Any], Callable[[Any], None]]]) -> None:
+        for pending, fill_in in unfilled:
             fill_in(pending.value())
         self.observer.emit(trace)
         if trace.purpose is Purpose.CUTS:
@@ -116,23 +136,26 @@ class Tracing(Probe):
 
         That pass `is_near` after a clear or a new optimizer. After a new module it may still be far off.
         """
-        self._starts += is_near
-        if not self.observer.pass_count and (
-            tracer().events < _EVENTS_BEFORE_TRAINING or (is_near and self._starts < 16)
-        ):
+        if is_near:
+            self._near_starts += 1
+        if self.observer.pass_count:
+            return
+        if tracer().events < _EVENTS_BEFORE_TRAINING or (is_near and self._near_starts < _MOST_NEAR_STARTS):
             tracer().start(frame)
 
     def before_backward(self, running: RunningPass) -> None:
+        """Keep the lines of a pass that was traced, and have the next one traced if this graph's lines are not
+        known."""
         observer, shape, lines = self.observer, running.shape, tracer()
         if lines.is_on:
             lines.flush()
             lines.spans.note_graph(shape.numbers)
             observer.shapes.learn(shape, running.graph)
             lines.spans.forget_before(min(shape.numbers, default=0))
-        is_unknown = observer.pass_count <= 2 or not observer.shapes.traced_alike(shape)
+        is_unknown = observer.pass_count <= _FIRST_PASSES or not observer.shapes.traced_alike(shape)
         if is_unknown and observer.schedule.trace_next_pass(running.state.schedule):
             self.keep_active()
-        observer.finite.locate()
+        observer.finite.locate()  # the new lines may show where an earlier NaN was made
         if self.recorder:
             self._record_pass(self.recorder, running)
 
@@ -140,7 +163,8 @@ class Tracing(Probe):
         """Add a backward pass to the trace."""
         outputs = tuple(recorder.tensors.describe(x) for x in running.call.outputs if isinstance(x, Tensor))
         nodes, leaves = frozenset(map(node_id, running.graph.nodes)), leaves_of(running.group.tracked)
-        moment, is_whole = self.observer.now(), self.is_following
+        moment = self.observer.now()
+        is_whole = self.is_recording
         recorder.add(Backward(running.number, running.shape.site, moment, outputs, nodes, leaves, is_whole))
         self._passes = self._passes + 1 if is_whole else 0
         if is_whole:
@@ -148,11 +172,13 @@ class Tracing(Probe):
             models = max(len(self.observer.optimizers.by_id), 1)
             is_nearly_full = 2 * len(recorder.records) > MOST_RECORDS and self._passes >= models
             if is_nearly_full or self._passes >= _PASSES_PER_MODEL * models:
-                self._cover(recorder, self._uncovered(), self._uncovered())
+                uncovered = self._uncovered()
+                self._cover(recorder, uncovered, skipped=uncovered)
 
     def _uncovered(self) -> frozenset[Leaf]:
         """Return the leaves that `Purpose.CUTS` asks about, and that have not had a whole step traced yet."""
-        return self._served[Purpose.CUTS][1] - self._covered if Purpose.CUTS in self._served else frozenset()
+        _, asked = self._served.get(Purpose.CUTS, (0, frozenset()))
+        return asked - self._covered
 
     def _cover(self, recorder: Recorder, leaves: Set[Leaf], skipped: frozenset[Leaf]) -> None:
         """Note in the trace that it now holds a whole step of these leaves."""
@@ -161,8 +187,9 @@ class Tracing(Probe):
             self._covered |= leaves
 
     def before_step(self, step: StepRound) -> None:
-        """Stop tracing for the optimizer's own code, unless an update that it computes is being looked for."""
-        if self.recorder and self.is_following and self._passes:
+        """Note that the optimizer's leaves have had a whole step traced. Stop tracing for its own code, unless
+        `Purpose.DROPPED_UPDATES` is looking for an update that it computes."""
+        if self.recorder and self.is_recording and self._passes:
             self._cover(self.recorder, self._uncovered().intersection(step.record.leaves), frozenset(step.skipped))
         if private.is_in_backward():
             return
@@ -180,12 +207,13 @@ class Tracing(Probe):
             self.start_or_stop(frame)
 
     def finish(self) -> None:
+        """Deliver the running forward trace for all its purposes, and end it."""
         for purpose in list(self._served):
             self.deliver(purpose)
         if self._mode:
             self._mode.abandon()
-            if tracer().follower is self._mode:
-                tracer().drop_follower()
+            if tracer().mode_slot.mode is self._mode:
+                tracer().mode_slot.drop()
         self.recorder = self._mode = tracer().on_module = None
 
     # Starting and stopping.
@@ -201,19 +229,23 @@ class Tracing(Probe):
             return
         self._deliver_finished()
         wanted = self.wanted()
-        self.keep_active(0 if wanted or self.observer.schedule.wants_lines else NEVER)
+        if wanted or self.observer.schedule.wants_lines:
+            self.keep_active()
+        else:
+            self.stop_keeping_active()
         wanted.pop(Purpose.WRITES, None)
         wanted.pop(Purpose.LINES, None)
         if not self.is_kept_active:
             lines.stop()
-            release_snapshots(frame)
+            release_snapshots(frame)  # tracing leaves copies of the frames' variables, which keep tensors alive
         elif lines.start(frame) and wanted and not lines.has_met_compiled_code:
             self._record(wanted)
-        if self.recorder and not self._mode:
+        if self.recorder and not self._mode:  # the trace could not go on after a step
             self.finish()
-        is_refused = not self.recorder and not _NEED_OPERATIONS.isdisjoint(wanted)
-        if is_refused or (self.is_kept_active and (lines.has_met_compiled_code or not lines.is_on)):
-            if private.HAS_FUNCTION_MODES or not is_refused:  # otherwise the report says so already
+        lacks_operations = not self.recorder and not _NEED_OPERATIONS.isdisjoint(wanted)
+        lacks_lines = self.is_kept_active and (lines.has_met_compiled_code or not lines.is_on)
+        if lacks_operations or lacks_lines:
+            if private.HAS_FUNCTION_MODES or not lacks_operations:  # otherwise the report says so already
                 self._say_untraced()
             self.observer.schedule.refuse(Measurement.FORWARD_TRACE, _NEED_OPERATIONS)
 
@@ -221,8 +253,9 @@ class Tracing(Probe):
         """Deliver the purposes that are no longer wanted, or all where the trace has been broken off."""
         if self.recorder is None:
             return
-        is_broken = self._mode is not None and not (self.is_following and tracer().is_listening)
-        self._interruptions += is_broken and tracer().mode_changes > self._mode_changes
+        is_broken = self._mode is not None and not (self.is_recording and tracer().is_installed)
+        if is_broken and tracer().mode_slot.interruptions > self._interruptions_at_start:
+            self._interruptions += 1
         for purpose in self._served.keys() - self.wanted().keys():
             self.deliver(purpose)
         if is_broken or not self._served:
@@ -233,12 +266,15 @@ class Tracing(Probe):
         lines, recorder = tracer(), self.recorder or Recorder(self.leaf_of, self._freed_at)
         if not self._mode:
             mode = RecordingMode(recorder, lambda error: self.observer.watch.failed(error, "forward tracing"))
-            lines.drop_follower()
-            if self._interruptions >= _MOST_INTERRUPTIONS or not lines.add_follower(mode):
+            lines.mode_slot.drop()
+            if self._interruptions >= _MOST_INTERRUPTIONS or not lines.push_mode(mode):
                 return
-            self._mode, self._mode_changes, lines.on_module = mode, lines.mode_changes, recorder.add_module_call
+            self._mode = mode
+            self._interruptions_at_start = lines.mode_slot.interruptions
+            lines.on_module = recorder.add_module_call
         if not self.recorder:
-            self.recorder, self._passes = recorder, 0
+            self.recorder = recorder
+            self._passes = 0
         for purpose, leaves in wanted.items():
             start, asked = self._served.get(purpose, (len(recorder.records), frozenset()))
             self._served[purpose] = start, asked | leaves

@@ -1,15 +1,16 @@
-"""This probe measures how much of a pass's gradient is lost where it is first cast to float16, for `underflowed-grad`.
+"""This *probe*, a check that runs on only some steps, measures how much of a backward pass's gradient is lost where it
+is first cast to float16. It sends `Underflow` to the rule `underflowed-grad`.
 
 It hooks the casts that are nearest the loss, and reports the share of the gradient's summed magnitude that rounds to
-zero there, with the parameters whose gradient comes through each cast. It also reports a pass that lost nothing. It
-runs on sampled steps, but not under a `GradScaler` or compiled autograd.
+zero there, with the *leaves* (trained tensors) whose gradient comes through each cast. It also reports a pass that lost
+nothing. It runs on the few steps that are *sampled* for slow checks, but not under a `GradScaler` or compiled autograd.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +33,15 @@ _MOST_CASTS = 16
 _SAMPLE = 1 << 16
 
 
+class _Cast(NamedTuple):
+    """This is where one cast stands in the graph."""
+
+    site: Site
+    leaves: Leaves
+    """These are the leaves whose gradient comes through no other cast, or if there are none, all that it feeds."""
+    has_own_leaves: bool
+
+
 class Underflows(Probe):
     active_on = (Trigger.SAMPLED_STEP,)
     needed_by_rules = ("underflowed-grad",)
@@ -50,32 +60,33 @@ class Underflows(Probe):
         check.hooks.remove()
         if not check.sums:
             return
-        sums, places = reading.read(list(check.sums.values())), []
-        for cast in check.sums:
-            below, others = _leaves_below([cast]), _leaves_below([other for other in check.casts if other is not cast])
-            own = [x for key, x in below.items() if key not in others]
-            site = self.observer.shapes.locate(running.shape, running.graph.nodes.index(cast)).origin.site
+        sums = reading.read(list(check.sums.values()))
+        casts = []
+        for node in check.sums:
+            below = _leaves_below([node])
+            below_others = _leaves_below([other for other in check.casts if other is not node])
+            own = [leaf for key, leaf in below.items() if key not in below_others]
+            site = self.observer.shapes.locate(running.shape, running.graph.nodes.index(node)).origin.site
             leaves = leaves_of(self.observer.registry.find_all(own or list(below.values())).tracked)
-            places.append((site, leaves, bool(own)))
-        self.observer.queue.later([sums], self._emit, running.shape.site, places, sums)
+            casts.append(_Cast(site, leaves, has_own_leaves=bool(own)))
+        self.observer.queue.later([sums], self._emit, running.shape.site, casts, sums)
 
-    def _emit(self, backward: Site, places: list[tuple[Site, Leaves, bool]], sums: Pending[list[Any]]) -> None:
+    def _emit(self, backward: Site, casts: list[_Cast], sums: Pending[list[Any]]) -> None:
         """Send an event for each cast that lost some gradient, or a single empty one if none did. Send nothing if the
         gradient was all zeros, or not finite.
 
-        For each cast, `places` has its line, its leaves, and whether those get their gradient through no other cast. If
-        they do get some through another, the lost share is taken of the gradient at all the casts together.
+        For a cast without leaves of its own, the lost share is taken of the gradient at all the casts together.
         """
-        each = list(map(reading.listed, sums.value()))
-        if not math.isfinite(total := sum(whole for _, whole, _ in each)):
+        figures = list(map(reading.listed, sums.value()))
+        total = sum(whole for _, whole, _ in figures)
+        if not math.isfinite(total):
             return
-        for (site, leaves, is_alone), (lost, whole, count) in zip(places, each):
+        for cast, (lost, whole, count) in zip(casts, figures):
             if lost:
-                self.observer.emit(
-                    Underflow(leaves, lost / (whole if is_alone else total), whole / count, site, backward)
-                )
-        if total and not any(lost for lost, _, _ in each):
-            self.observer.emit(Underflow((), 0.0, 0.0, NOWHERE, backward))  # nothing was lost
+                share = lost / (whole if cast.has_own_leaves else total)
+                self.observer.emit(Underflow(cast.leaves, share, whole / count, cast.site, backward))
+        if total and not any(lost for lost, _, _ in figures):
+            self.observer.emit(Underflow((), share=0.0, typical=0.0, cast=NOWHERE, backward=backward))
 
     def close(self) -> None:
         self._checks.clear()
@@ -92,11 +103,9 @@ class _Check:
         self.hooks = NodeHooks(((cast, cast) for cast in casts), self._measure)
 
     def _measure(self, cast: Node, grad_inputs: Grads, grad_outputs: Grads) -> None:
-        if (
-            grad_outputs[0] is not None
-            and (dense := values.readable(grad_outputs[0])) is not None
-            and not dense.is_complex()
-        ):
+        grad = grad_outputs[0]
+        dense = None if grad is None else values.readable(grad)
+        if dense is not None and not dense.is_complex():
             magnitudes = values.sample(dense, _SAMPLE).abs()
             lost = magnitudes.masked_fill(magnitudes.half() != 0, 0).sum()
             self.sums[cast] = torch.stack([lost, magnitudes.sum(), magnitudes.count_nonzero().to(lost)])
@@ -110,7 +119,9 @@ def _first_casts(running: RunningPass, scaled: Collection[int]) -> list[Node]:
         return []
     nodes = [node for node in running.graph.nodes if type(node).__name__ == private.CAST_NODE]
     narrowing = set(filter(private.narrows_to_half, nodes))
-    casts, waiting, seen = [], list(running.graph.roots) if narrowing else [], set()
+    if not narrowing:
+        return []
+    casts, waiting, seen = [], list(running.graph.roots), set()
     for node in waiting:
         if node in narrowing:
             casts.append(node)

@@ -1,10 +1,12 @@
-"""This probe looks for losses that are computed but never reach `backward()`, for the rule `unused-loss`.
+"""This *probe*, a check that runs on only some steps, looks for losses that are computed but never reach `backward()`.
+It serves the rule `unused-loss`.
 
 Autograd numbers its nodes in sequence. A number that was given out between two backward passes, and is not in the
 second one's graph, belongs to a node that the pass does not reach. If the user's code may have made such a node, the
-next few passes are traced, to record their scalar tensors and the variables that hold them. The rule judges that trace.
-If the graph of the same `backward()` line grows later, the probe sends `GraphGrew`, and the rule withdraws its finding,
-since the loss may now include the term.
+probe asks for a *forward trace* (a list of all operations) of the next few passes, and adds to it which variables hold
+their scalar tensors. The rule judges that trace. If the graph of the same `backward()` line (a *site*) grows later, the
+probe sends `GraphGrew`, and the rule withdraws its finding, since the loss may now include the term. Apart from such a
+trace, it sees only the steps that are *sampled* for slow checks, which include each line's first.
 """
 
 from __future__ import annotations
@@ -41,15 +43,15 @@ class UnusedLosses(Probe):
         super().__init__(observer)
         self._tracing = observer.probes.get(Tracing)
         self._passes: dict[Site, int] = {}
-        """This counts the sampled passes of each `backward()` line."""
+        """This counts the passes of each `backward()` line that the probe has seen."""
         self._sizes: dict[Site, int] = {}
-        """This holds the largest graph of each site that has been traced."""
+        """For each line that has been traced, this is the number of nodes in its largest graph during that trace."""
         self._previous = (0, 0)
-        """This holds the latest pass that was sampled, and the sequence number then."""
+        """This holds the number of the latest pass that the probe has seen, and the sequence number then."""
         self._traces = 0
         self._trace: tuple[Site, int] | None = None
         """This is the site that the running trace was begun for, and the last pass that it covers."""
-        self._loop: set[CodeType] = set()
+        self._training_loop: set[CodeType] = set()
         """These are the functions that were on the stack at that site."""
 
     def before_backward(self, running: RunningPass) -> None:
@@ -59,44 +61,51 @@ class UnusedLosses(Probe):
             self.observer.emit(GraphGrew(site))
         if site in self._passes or len(self._passes) < _MOST_SITES:
             self._passes[site] = self._passes.get(site, 0) + 1
-        (last, start), end = self._previous, private.next_sequence_number()
+        previous_pass, start = self._previous
+        end = private.next_sequence_number()
+        is_due = self._passes.get(site) == _SUSPECT_AT and previous_pass == running.number - 1
         if self._trace:
-            self._count(running, *self._trace)
-        elif self._traces < _MOST_TRACES and self._passes.get(site) == _SUSPECT_AT and last == running.number - 1:
-            spans = map(tracer().spans.find, set(range(start, end)).difference(running.shape.numbers))
-            if not tracer().has_met_compiled_code and any(not (span and span.site.library) for span in spans):
+            self._continue_trace(running, *self._trace)
+        elif is_due and self._traces < _MOST_TRACES and not tracer().has_met_compiled_code:
+            unreached = set(range(start, end)).difference(running.shape.numbers)
+            spans = map(tracer().spans.find, unreached)  # each node's line, or `None` where that is not known
+            if not all(span and span.site.library for span in spans):
                 self._start(running)
         self._previous = running.number, end
 
     def _start(self, running: RunningPass) -> None:
         """Ask for a trace of the next passes."""
         site, until = running.shape.site, running.number + _TRACED_PASSES
-        self._trace, self._traces, self._sizes[site] = (site, until), self._traces + 1, len(running.graph.nodes)
-        self._loop = {frame.f_code for frame in stack(running.call.frame)}
+        self._trace = site, until
+        self._traces += 1
+        self._sizes[site] = len(running.graph.nodes)
+        self._training_loop = {frame.f_code for frame in stack(running.call.frame)}
         self.observer.emit(NodesUnreached(site, running.number, _TRACED_PASSES))
         tracer().on_line[self] = self.observer.guard(self._line_ended)
         self._tracing.ask(Purpose.SCALARS, until - 1)
         self.keep_active()
 
     def _line_ended(self, frame: FrameType, event: str, result: Any) -> None:
-        """Record which variables hold scalars as each function returns. This runs in the trace function."""
-        if event == "exception" and frame.f_code in self._loop and not issubclass(result[0], StopIteration):
-            tracer().drop_follower()  # a loss that was computed just now will miss its `backward()`, by no fault
+        """Record which variables hold scalars as each function returns, and break off the trace if an exception reaches
+        the training loop. The line tracer calls this with the arguments of a `sys.settrace` function."""
+        if event == "exception" and frame.f_code in self._training_loop and not issubclass(result[0], StopIteration):
+            tracer().mode_slot.drop()  # the exception alone may keep a loss from its `backward()`
         recorder = self._tracing.recorder
         if event == "return" and recorder and recorder.has_scalars and not has_shared_locals(frame.f_code):
             record_holders(recorder, frame, frame.f_locals, result)
 
-    def _count(self, running: RunningPass, site: Site, until: int) -> None:
-        """Record which variables hold the traced scalars at this pass, and end the trace at the pass `until`."""
+    def _continue_trace(self, running: RunningPass, site: Site, until: int) -> None:
+        """Record which variables hold the traced scalars at this pass. Send the trace at the pass `until`, or if it has
+        been broken off."""
         if running.shape.site == site:
             self._sizes[site] = max(self._sizes[site], len(running.graph.nodes))
-        if (recorder := self._tracing.recorder) and self._tracing.is_following:
+        if (recorder := self._tracing.recorder) and self._tracing.is_recording:
             for frame in stack(running.call.frame):
                 if author(frame.f_code.co_filename) is Author.USER:
                     record_holders(recorder, frame, variables(frame))
             if running.number < until:
                 return
-        self._tracing.ask(Purpose.SCALARS, -1)
+        self._tracing.withdraw(Purpose.SCALARS)
         self._tracing.deliver(Purpose.SCALARS)
         self.close()
 

@@ -1,7 +1,9 @@
-"""This module samples weights and their gradients before an update, and the same elements after it, for `weights.py`.
+"""This module samples weights and their gradients before an update, and the same elements after it.
 
-The samples are gathered on the device, and compared on the host. An embedding's gradient touches only a few rows, which
-an even sample would miss, so there some of the touched rows are sampled too.
+From those, `weights.py` tells the rules which *leaves* (trained tensors) moved, and by how much. A *sample* is up to
+`SAMPLE_SIZE` evenly spaced elements. Samples are gathered on the device, and arrive on the host as `Pending` arrays,
+with `None` for a tensor that cannot be read. An embedding's gradient touches only a few rows, which an even sample
+would miss. Such a gradient is called *sparse* here even if its layout is dense, and some of its rows are sampled too.
 """
 
 from __future__ import annotations
@@ -20,14 +22,21 @@ from gradwatch.observe.reading import Array, Pending
 from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf
 from gradwatch.observe.values import SAMPLE_SIZE
 
+_SPARSE_RATIO = 16
+"""A gradient is sparse if at most one in this many of its sampled elements is not zero."""
+_SMALLEST_NORM, _LARGEST_NORM = 1e-18, 1e18
+"""Beyond these, the square of a norm may leave the range of float32."""
+
 
 class _Rows(NamedTuple):
     """These are some of the few rows that a gradient touches, which an even sample of the weights would miss."""
 
     chosen: Tensor
+    """These are their indices."""
     before: Tensor
+    """This is a sample of those rows' weights before the update."""
     touched: Tensor
-    """This tells how many rows it touches."""
+    """This scalar counts all the rows that the gradient touches."""
 
 
 class Moved(NamedTuple):
@@ -43,37 +52,37 @@ class WeightSample:
 
     @torch.no_grad()
     def __init__(self, group: LeafGroup, with_norms: bool, may_wait: bool) -> None:
-        """Take the samples. With `may_wait`, wait to learn whether a large gradient that is new to us is sparse."""
+        """Take the samples. `with_norms` adds each gradient's norm, and the rows of sparse gradients.
+
+        Whether a dense gradient is sparse shows only once its sample has arrived, so on a device the last answer is
+        used. With `may_wait`, the sample is waited for if a large parameter has no such answer yet.
+        """
         self.tracked = group.tracked
         grads = {member: x.coalesce() if x.is_sparse else x for member, x in _grads(group)}
         self.with_grad = list(grads)
         self.before = reading.samples(group.tensors)
-        self.grads = reading.samples(list(grads.values())).then(lambda found: dict(zip(self.with_grad, found)))
+        self.grads = reading.samples(list(grads.values())).then(lambda samples: dict(zip(self.with_grad, samples)))
         self.norms = reading.norms(list(grads.values())) if with_norms else None
-        self._sparse = {member for member, grad in grads.items() if grad.is_sparse}
+        self._sparse_layout = {member for member, grad in grads.items() if grad.is_sparse}
         self._rows: dict[TrackedLeaf, _Rows] = {}
-        large = [
-            (member, x) for member, x in group.items() if with_norms and member in grads and x.numel() > SAMPLE_SIZE
-        ]
-        if self.grads.has_arrived or (
-            may_wait and any(member.has_sparse_grad is None and member.leaf.is_parameter for member, _ in large)
-        ):
+        large = []
+        if with_norms:
+            large = [(member, x) for member, x in group.items() if member in grads and x.numel() > SAMPLE_SIZE]
+        has_unknown = any(member.has_sparse_grad is None and member.leaf.is_parameter for member, _ in large)
+        if self.grads.has_arrived or (may_wait and has_unknown):
             self.note_sparse_grads()
         for tracked, weight in large:
-            is_sparse = tracked in self._sparse or (tracked.has_sparse_grad and values.is_ordinary(grads[tracked]))
-            if (
-                is_sparse
-                and values.is_ordinary(weight)
-                and not weight.is_complex()
-                and values.readable(weight) is not None
-            ):
+            is_mostly_zero = tracked.has_sparse_grad and values.is_ordinary(grads[tracked])
+            is_sparse = tracked in self._sparse_layout or is_mostly_zero
+            is_plain = values.is_ordinary(weight) and not weight.is_complex()
+            if is_sparse and is_plain and values.readable(weight) is not None:
                 self._rows[tracked] = _touched_rows(weight, grads[tracked])
 
     def note_sparse_grads(self) -> None:
         """Remember which gradients were mostly zeros, for the next sample."""
         for tracked, grad in self.grads.value().items():
             if grad is not None and tracked.leaf.size > SAMPLE_SIZE:
-                tracked.has_sparse_grad = 16 * int(np.count_nonzero(grad)) <= len(grad)
+                tracked.has_sparse_grad = _SPARSE_RATIO * int(np.count_nonzero(grad)) <= len(grad)
 
     @torch.no_grad()
     def sample_again(self, group: LeafGroup) -> Moved:
@@ -92,54 +101,60 @@ class WeightSample:
                     sampled.append(tracked)
 
         def distances(arrays: list[Array]) -> dict[TrackedLeaf, float]:
-            return {
-                tracked: _norm(change)
-                * math.sqrt(int(touched[0]) * (tracked.leaf.size // tracked.leaf.shape[0]) / len(change))
-                for tracked, change, touched in zip(sampled, arrays[::2], arrays[1::2])
-            }
+            by_leaf = {}
+            for tracked, change, [touched_rows] in zip(sampled, arrays[::2], arrays[1::2]):
+                row_size = tracked.leaf.size // tracked.leaf.shape[0]
+                # The sample's norm is scaled up to all the elements of the touched rows.
+                by_leaf[tracked] = _norm(change) * math.sqrt(int(touched_rows) * row_size / len(change))
+            return by_leaf
 
         return Moved(after, reading.read(parts).then(distances))
 
     # The rest is for when the reads have arrived.
 
     def grad_norms(self) -> dict[TrackedLeaf, float]:
-        """Return the norm of each gradient that could be read. Where its square left the range, the sample stands
-        in."""
-        found = {}
+        """Return the norm of each gradient that could be read. One that has overflowed or underflowed is estimated from
+        the sample, if that agrees with it on being tiny or huge."""
+        norms = {}
         for tracked, norm in zip(self.with_grad, self.norms.value() if self.norms else ()):
             sample = self.grads.value()[tracked]
-            if norm is not None and not 1e-18 < norm < math.inf and sample is not None:
+            if norm is not None and not _SMALLEST_NORM < norm < math.inf and sample is not None:
                 estimate = _norm(sample) * math.sqrt(tracked.leaf.size / len(sample))
-                norm = estimate if 0 < estimate < math.inf and (norm < 1 or estimate > 1e18) else norm
+                if 0 < estimate < math.inf and (norm < 1 or estimate > _LARGEST_NORM):
+                    norm = estimate
             if norm is not None:
-                found[tracked] = norm
-        return found
+                norms[tracked] = norm
+        return norms
 
     def relative_changes(self, moved: Moved) -> dict[TrackedLeaf, float]:
         """Return ‖Δw‖/‖w‖ for each leaf that could be read both times, and has kept its size. A move away from all
         zeros counts as 1."""
-        found, by_rows = {}, moved.by_rows.value()
+        changes, by_rows = {}, moved.by_rows.value()
         with np.errstate(all="ignore"):
             for tracked, before, after in zip(self.tracked, self.before.value(), moved.after.value()):
                 if before is not None and after is not None and len(before) == len(after):
                     distance = _norm(after - before)
                     if tracked in by_rows:
                         distance = max(distance, by_rows[tracked] * math.sqrt(len(before) / tracked.leaf.size))
-                    found[tracked] = distance / (_norm(before) or distance or 1.0)
-        return found
+                    changes[tracked] = distance / (_norm(before) or distance or 1.0)
+        return changes
 
     def aligned_grad(self, tracked: TrackedLeaf) -> Array | None:
         """Return the gradient of the leaf's sampled elements, or `None` where that is not known."""
-        return None if tracked in self._sparse else self.grads.value().get(tracked)
+        return None if tracked in self._sparse_layout else self.grads.value().get(tracked)
 
 
 def change_of(before: Array, grad: Array | None, after: Array) -> Change:
-    """Tell what an update did to one leaf's sampled elements."""
+    """Return what an update did to one leaf's sampled elements: the share of those with a gradient that kept their
+    value (1 if there are none, or the tensor's size has changed), and ‖Δw‖/‖w‖."""
     if len(before) != len(after):
-        return Change(1.0, 0.0)
+        return Change(unchanged=1.0, relative=0.0)
     with np.errstate(all="ignore"):
-        is_kept = (before == after)[grad != 0] if grad is not None and len(grad) == len(before) else np.ones(0)
-        return Change(float(is_kept.mean()) if len(is_kept) else 1.0, _norm(after - before) / (_norm(before) or 1.0))
+        unchanged = 1.0
+        if grad is not None and len(grad) == len(before):
+            is_kept = (before == after)[grad != 0]
+            unchanged = float(is_kept.mean()) if len(is_kept) else 1.0
+        return Change(unchanged, relative=_norm(after - before) / (_norm(before) or 1.0))
 
 
 def _grads(group: LeafGroup) -> list[tuple[TrackedLeaf, Tensor]]:
@@ -148,9 +163,8 @@ def _grads(group: LeafGroup) -> list[tuple[TrackedLeaf, Tensor]]:
 
 def _touched_rows(weight: Tensor, grad: Tensor) -> _Rows:
     if grad.is_sparse:
-        is_touched = torch.zeros(len(weight), dtype=torch.bool, device=weight.device).index_fill_(
-            0, grad.indices()[0], True
-        )
+        is_touched = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
+        is_touched.index_fill_(0, grad.indices()[0], True)
     else:
         is_touched = grad.unsqueeze(-1).any(tuple(range(1, grad.dim() + 1)))
     chosen, touched = values.evenly_among(is_touched, max(1, SAMPLE_SIZE // (weight.numel() // len(weight))))

@@ -1,7 +1,9 @@
-"""This probe tests which gradients of a sampled pass are all zeros, for the rule `dead-grad`.
+"""This *probe*, a check that runs on only some steps, tests which gradients are all zeros after a backward pass. It
+runs on the few steps that are *sampled* for slow checks, and sends `GradsChecked` to the rule `dead-grad`.
 
-At that rule's request it also hooks every node, to find where the gradient turns into zeros. And where a leaf of the
-graph got no gradient at all, it looks for the custom `backward` that withheld it, for `missing-grad`.
+At that rule's request it also hooks every node with a `ZeroCheck`, to find where the gradient turns into zeros. And
+where a trained tensor in the graph got no gradient at all, it looks for the custom `backward` that returned `None` for
+it, and sends `CutTraced` to `missing-grad`.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.shapes import GraphShape
-from gradwatch.observe.tracing.zeros import ZeroCheck, withheld
+from gradwatch.observe.tracing.zeros import ZeroCheck, cut_by_custom_backward
 from gradwatch.observe.tracking.leaves import LeafGroup, leaves_of
 from gradwatch.observe.tracking.running import RunningPass
 
@@ -46,7 +48,8 @@ class Zeros(Probe):
             self._test(group)
 
     def after_backward(self, running: RunningPass) -> None:
-        observer, reached = self.observer, running.reached
+        observer = self.observer
+        reached = running.reached  # the tensors that the pass has added to, except any tested in mid-pass
         if check := self._checks.pop(running, None):
             check.close()
         if reached is None or not observer.schedule.sampled:
@@ -55,11 +58,12 @@ class Zeros(Probe):
             if check:
                 observer.queue.later(check.read(), self._emit_check, check, running.shape)
             self._test(reached)
-        is_short = running.unreported is None and len(reached.tracked) < len(running.group.tracked)
-        if is_short and not (running.has_failed or running.call.has_inputs):
+        is_all_at_end = running.unreported is None  # so `reached` is complete
+        has_missed_some = is_all_at_end and len(reached.tracked) < len(running.group.tracked)
+        if has_missed_some and not (running.has_failed or running.call.has_inputs):
             unreached = {id(x) for x in running.group.tensors if get_grad(x) is None}
-            for tensors, origin in withheld(running.graph, unreached, observer.shapes):
-                observer.emit(CutTraced(leaves_of(observer.registry.find_all(tensors).tracked), origin, True))
+            for tensors, origin in cut_by_custom_backward(running.graph, unreached, observer.shapes):
+                observer.emit(CutTraced(leaves_of(observer.registry.find_all(tensors).tracked), origin, is_used=True))
 
     def close(self) -> None:
         self._checks.clear()

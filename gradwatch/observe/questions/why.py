@@ -31,7 +31,7 @@ from gradwatch.observe.tracing.forward import RecordingMode
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.recorder import MOST_RECORDS, Recorder
 from gradwatch.observe.tracing.shapes import Shapes, shape_of
-from gradwatch.observe.tracing.zeros import ZeroCheck, withheld
+from gradwatch.observe.tracing.zeros import ZeroCheck, cut_by_custom_backward
 from gradwatch.observe.tracking import nonfinite
 
 _ASKED = Leaf("the tensor that is asked about")
@@ -125,7 +125,7 @@ def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) ->
     recorder.serve([Purpose.CUTS])  # record what is needed to find where a graph was cut
     trace = RecordingMode(recorder, failures.append, needs_tracer=False)  # this loss trains nothing
     lines = tracer()
-    was_on = lines.is_listening
+    was_on = lines.is_installed
     if not was_on:
         lines.spans.forget_before(private.next_sequence_number())
     lines.start(frame)
@@ -160,7 +160,7 @@ def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause | Unexplained
         return Cause("reached" if reason == "unused" else reason)
     if grad is None:  # some node on the way, such as a custom Function's, has returned `None` for it
         without_grad = {id(leaf) for leaf, other in zip(graph.leaves, others) if other is None}
-        cuts = withheld(graph, without_grad, Shapes())
+        cuts = cut_by_custom_backward(graph, without_grad, Shapes())
         return Cause("cut", next((origin for leaves, origin in cuts if id(tensor) in map(id, leaves)), None))
     if reading.is_nonfinite(grad):
         return Cause("nonfinite", _nonfinite_origin(tensor, loss, graph))

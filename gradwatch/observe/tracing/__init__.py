@@ -1,2 +1,3 @@
-"""This package follows forward passes: it notes the line that makes each autograd node and, on request, each
+"""This package follows some forward passes, in two ways. The *line tracer* notes which line of Python makes each
+autograd node, so that findings can point at it. A *forward trace*, made only when a rule asks, lists every
 operation."""

@@ -1,4 +1,9 @@
-"""This module sorts functions by what the line tracer in `lines.py` has to do when one is called."""
+"""This module sorts functions by what the *line tracer* has to do when one is called.
+
+That tracer (`lines.py`) is a `sys.settrace` function that notes which line makes each autograd node. While every tensor
+operation is being recorded for a rule, it also guards *our mode*, the `TorchFunctionMode` that records them. It looks
+each function up in `KNOWN`, and calls `classify` for one that is not there.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +27,11 @@ class Kind(enum.Enum):
     MODULE_CALL = enum.auto()
     """It is the call of an `nn.Module`."""
     IMPORT = enum.auto()
-    """It imports a module, which runs untraced."""
+    """It imports a module, which runs untraced unless our mode is on."""
     OVERRIDABLE = enum.auto()
     """It asks whether a torch function mode is on, so ours has to be off while it runs."""
     CHANGES_MODES = enum.auto()
-    """It pushes or pops torch function modes, so ours has to go for good."""
+    """It pushes or pops torch function modes, which ends our mode's recording."""
     OTHER_TRACER = enum.auto()
     """It belongs to TorchScript, FX, export or ONNX, which must not meet our mode either."""
     COMPILED = enum.auto()
@@ -34,11 +39,13 @@ class Kind(enum.Enum):
 
 
 KNOWN = BoundedDict[int, tuple[Kind, CodeType]](50_000)
-"""The kind of each code object is kept by its `id`. Each entry holds its code, so that no other gets the same."""
+"""This caches the results of `classify` by `id`. Each entry holds its code, so that the `id` is not reused."""
 
 
 def classify(code: CodeType) -> tuple[Kind, CodeType]:
-    who, kind = author(code.co_filename), Kind.OTHER
+    """Return the function's kind, with its code, and store that pair in `KNOWN`."""
+    who = author(code.co_filename)
+    kind = Kind.OTHER
     if code is private.MODULE_CALL:
         kind = Kind.MODULE_CALL
     elif code.co_name == "_find_and_load":
@@ -55,8 +62,8 @@ def classify(code: CodeType) -> tuple[Kind, CodeType]:
         kind = Kind.OVERRIDABLE
     elif code.co_filename == "<string>" and code.co_name in ("<lambda>", "__init__", "__eq__"):
         pass  # generated for a named tuple or a dataclass
-    elif who in (Author.USER, Author.LIBRARY) and code.co_name != STAND_IN:
-        # On Python 3.10 each event refills the frame's `locals()`.
+    elif who in (Author.USER, Author.LIBRARY) and code.co_name != STAND_IN:  # our own imitation of a user's frame
+        # On Python 3.10 each trace event refills the frame's `locals()`, which code that uses them would notice.
         kind = Kind.OTHER if sys.version_info < (3, 11) and has_shared_locals(code) else Kind.LINES
     KNOWN[id(code)] = kind, code
     return kind, code

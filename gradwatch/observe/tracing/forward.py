@@ -1,10 +1,11 @@
-"""This module holds the torch function mode that hears of each operation of a traced forward pass, and hands it to a
-`Recorder`.
+"""This module holds the `TorchFunctionMode` behind a *forward trace*, the list of all tensor operations that some rules
+ask for. It runs each operation unchanged, and hands it to a `Recorder`.
 
-A mode can change what a Python function of PyTorch's computes. So this one is handed only calls of PyTorch's C++
-functions, which it passes on with the very objects that it got. The line tracer takes it off the stack for every Python
-function that would ask about it, and reports those calls through `follow_call`. `probes/tracing.py` uses the mode
-during training, and `questions/why.py` for `gradwatch.why`.
+A mode can change what a Python function of PyTorch's computes. So during training (`probes/tracing.py`) this one is
+handed only calls of PyTorch's C++ functions. The *line tracer*, a `sys.settrace` function, takes it off the stack for
+every Python function that would ask about it, and reports those calls through `record_call`. `gradwatch.why` uses it as
+a plain mode, since its loss trains nothing. Operations inside a backward pass or a `torch.func` transform are not
+recorded.
 """
 
 from __future__ import annotations
@@ -25,11 +26,13 @@ from gradwatch.observe.tracing.recorder import Recorder
 
 
 def _name_of(func: Any) -> str:
-    """Name an operation. A fetch of `.grad` is `_grad`, and an assignment to an attribute ends in `=`."""
+    """Name an operation. Any access to `.grad` is `_grad`, and an assignment to another attribute ends in `=`."""
     name: str = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", "")
-        return "_grad" if attribute == "grad" else f"{attribute}=" if name == "__set__" else attribute
+        if attribute == "grad":
+            return "_grad"
+        return f"{attribute}=" if name == "__set__" else attribute
     return name
 
 
@@ -42,27 +45,31 @@ class RecordingMode(TorchFunctionMode):
         """
         super().__init__()
         self.is_finished = False
+        """This is true once nothing more is recorded: the mode was abandoned or has failed, or the recorder is full."""
         self._recorder = recorder
         self._needs_tracer = needs_tracer
         self._fail = fail
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, frame = kwargs or {}, sys._getframe(1)
+        kwargs = kwargs or {}
+        frame = sys._getframe(1)
         try:
-            result = stand_in(frame)(func, args, kwargs)
+            result = stand_in(frame)(func, args, kwargs)  # from a frame like the caller's, so warnings name its line
         except BaseException as error:
-            drop_own_frame(error)
-            drop_own_frame(error)
+            drop_own_frame(error)  # this method's
+            drop_own_frame(error)  # the stand-in's
             raise
-        self.is_finished |= self._needs_tracer and not lines.tracer().is_listening
+        if self._needs_tracer and not lines.tracer().is_installed:
+            self.is_finished = True
         self._record(func, args, kwargs, result, frame)
         return result
 
-    def follow_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None:
+    def record_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None:
         """Record the call of a Python function that has run, in `frame`, while this mode was off the stack."""
         code = frame.f_code
         args = [arguments.pop(name, None) for name in code.co_varnames[: code.co_argcount]]
-        args += arguments.pop("args", ()) if type(arguments.get("args")) is tuple else ()
+        if type(arguments.get("args")) is tuple:
+            args += arguments.pop("args")
         self._record(code.co_name, args, arguments, result, frame)
 
     def abandon(self) -> None:

@@ -1,7 +1,8 @@
-"""This module records which variables hold the scalar tensors of a forward trace, and how often their function reads
-them.
+"""This module records which variables hold the scalar tensors of a *forward trace*, the list of operations that a rule
+has asked for, and how often their function reads them.
 
 The rule `unused-loss` uses that to tell a loss that no code can reach from a metric that is kept for a log.
+`probes/unused.py` calls it as each traced function returns, and for the user's frames at each `backward()`.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import FrameType
+from typing import Literal
 
 from gradwatch.model.trace import Held, TensorId
 from gradwatch.observe import containers
@@ -21,35 +23,35 @@ _MOST_ITEMS = 64
 
 
 def record_holders(recorder: Recorder, frame: FrameType, names: Mapping[str, object], result: object = None) -> None:
-    """Add a `Held` record for each variable with a traced scalar. `names` are the frame's variables, and `result` is
-    what it returns."""
+    """Add a `Held` record for each variable, or attribute of one, that holds traced scalars with a `grad_fn`.
+
+    `names` are the frame's variables, and `result` is what it returns.
+    """
     if recorder.is_full:
         return
     returned = frozenset(_scalars_in(recorder, result))
-    is_empty = not frame.f_code.co_names and not returned
+    # Such is a logging function whose body is `pass` on all ranks but one.
+    is_empty_function = not frame.f_code.co_names and not returned
     for name, value in list(names.items()):
         for attribute, inner in list(islice(_attributes(value).items(), _MOST_ITEMS)):
             if scalars := tuple(_scalars_in(recorder, inner, depth=0)):
                 recorder.add(Held(scalars, "attribute", attribute))
         if scalars := tuple(_scalars_in(recorder, value)):
-            loads, is_tensor = count_loads(frame.f_code, name), recorder.tensors.find(value) is not None
-            is_dict = issubclass(type(value), dict)
-            recorder.add(
-                Held(
-                    scalars,
-                    "variable" if is_tensor else "dict" if is_dict else "sequence",
-                    name,
-                    loads,
-                    returned,
-                    is_empty,
-                )
-            )
+            loads = count_loads(frame.f_code, name)
+            recorder.add(Held(scalars, _kind_of_holder(recorder, value), name, loads, returned, is_empty_function))
+
+
+def _kind_of_holder(recorder: Recorder, value: object) -> Literal["variable", "dict", "sequence"]:
+    if recorder.tensors.find(value) is not None:
+        return "variable"
+    return "dict" if issubclass(type(value), dict) else "sequence"
 
 
 def _scalars_in(recorder: Recorder, value: object, depth: int = 2) -> Iterator[TensorId]:
-    if known := recorder.tensors.find(value):
-        if known.size == 1 and known.node:
-            yield known.id
+    """Yield the traced scalars with a `grad_fn` that the value is, or holds in small containers up to this depth."""
+    if traced := recorder.tensors.find(value):
+        if traced.size == 1 and traced.node:
+            yield traced.id
     elif depth and issubclass(type(value), dict | list | tuple):
         items = containers.members_of(value, _MOST_ITEMS + 1)
         if len(items) <= _MOST_ITEMS:

@@ -1,13 +1,14 @@
-"""This module finds the line of Python that makes each autograd node, with a trace function as in `sys.settrace`.
+"""This module holds the *line tracer*, a `sys.settrace` function that finds which line makes each autograd node.
 
-As each line starts, the `Tracer` notes autograd's sequence number, and keeps the result in `spans.py`. A trace function
-only listens: no operation is re-routed, and no lock of PyTorch's is involved. It runs for a few passes at a time, and
-gives up on a long stretch of code that makes no node. It does not start under a debugger or a coverage tool, and stops
-at compiled code. Probes can listen to it for the calls of modules and the ends of lines.
+That is how a finding can point at the line of a forward operation. Autograd gives each new node the next *sequence
+number* of its thread. The `Tracer` reads that counter as each line starts, and stores the range of numbers that each
+line has used as a `Span`. It changes no operation. Since it is slow, `probes/tracing.py` runs it for only a few passes
+at a time, and it stops by itself after a long stretch of code that makes no node. It does not start under a debugger or
+a coverage tool, stops at compiled code, and usually lets imports run untraced.
 
-It also serves the forward trace. While that runs, our torch function mode, the *follower*, must not be seen by
-PyTorch's Python functions. So the tracer takes it off the stack of modes as such a function is called, and puts it back
-as the function returns.
+*Probes*, the observer's occasional measurements, can have it call them for each call of a module and each line. It also
+tells its `ModeSlot` of the calls from which the `TorchFunctionMode` of a forward trace has to be hidden. Functions
+marked `@unseen` are kept from `torch.compile`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
@@ -31,35 +32,31 @@ from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import next_sequence_number
 from gradwatch.observe.tracing.code_kinds import KNOWN, Kind, classify
+from gradwatch.observe.tracing.mode_slot import Mode, ModeSlot
 from gradwatch.observe.tracing.spans import Span, Spans
 
 _T = TypeVar("_T")
 _IDLE_EVENTS = 60_000
 """The tracer stops after this many trace events without a new node, unless a forward trace is running."""
 _MOST_EVENTS = 2_000_000
+"""The tracer stops this many events after the latest `start`, in any case."""
 _settrace, _gettrace = sys.settrace, sys.gettrace
 _TRACE_NOTHING: Any = ().__init__  # type: ignore[misc]
-"""It takes any arguments and gives `None`, without running Python."""
+"""This trace function does nothing. It takes any arguments and returns `None`, without running Python code."""
 CAN_TRACE = isinstance(_settrace, types.BuiltinFunctionType)
 """This is false under a debugger that has put its own function there, and objects to its use."""
-
-
-class Follower(Protocol):
-    """This is a torch function mode that the tracer keeps out of sight of Python code."""
-
-    def follow_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None: ...
-
-    def abandon(self) -> None: ...
 
 
 class Tracer:
     """This class notes the line that makes each autograd node, for one thread. Other threads may only call `stop`."""
 
     on_failure: ClassVar[Callable[[Exception], None]] = lambda error: None
-    """A trace function must not raise, since the program would get the error."""
+    """This receives the tracer's own errors. A trace function must not raise, since the program would get the error."""
 
     def __init__(self) -> None:
-        self.is_on = self._is_paused = False
+        self.is_on = False
+        self._is_paused = False
+        """This is true inside `untraced`."""
         self.has_met_compiled_code = False
         self.spans = Spans()
         self.events = 0
@@ -67,40 +64,42 @@ class Tracer:
         self.lines_since_node: deque[tuple[CodeType, int]] = deque(maxlen=256)
         """These are the lines that have run since the last node was made, among which a graph may have been cut."""
         self.outermost: deque[weakref.ref[nn.Module]] = deque(maxlen=16)
-        """This holds the latest modules that were called by no other."""
+        """This holds the latest modules that were called from outside any other module."""
         self.on_outermost: dict[object, Callable[[nn.Module, FrameType], None]] = {}
-        """These functions hear of each such call, and are kept by their owners. They may stop the trace."""
+        """Each of these is called with such a module and the frame of its call, and may stop the tracer. The keys are
+        their owners."""
         self.on_line: dict[object, Callable[[FrameType, str, object], None]] = {}
-        """These functions hear of the end of each line, with the trace event that follows it, and are kept by their
-        owners."""
+        """Each of these is called after each line, with the frame, event and argument of the trace event that follows
+        it. The keys are their owners."""
         self.on_module: Callable[[bool, bool], None] | None = None
-        """It hears of each call of a module and of its return: whether it is the outermost, and whether it returns."""
-        self.mode_changes = 0
-        """How often the program has changed the stack of function modes, and so has put an end to a follower."""
-        self.follower: Follower | None = None
+        """This is called with `is_outermost` and `is_returning` as each module is called and as it returns."""
+        self.mode_slot = ModeSlot()
         self._thread = threading.get_ident()
-        self._number = 0
-        """The next node will get this sequence number, as of the latest event."""
+        self._next_number = 0
+        """The nodes from this sequence number on have not been given a line yet."""
         self._idle_until = 0
         """It stops at this count of events unless a node is made by then, and at `_stop_at` in any case."""
         self._stop_at = 0
-        self._line = 0
         self._frame: FrameType | None = None
+        self._line = 0
+        """This is the line of `_frame` that is running, to which new nodes belong."""
         self._modules: list[weakref.ref[nn.Module]] = []
-        self._hidden: tuple[FrameType, dict[str, Any]] | None = None
-        """While the follower is off the stack, this has the frame for which it is, and that frame's arguments."""
-        # Each access makes a new bound method, and these are compared by identity.
-        self._on_call, self._on_line, self._on_return = self._call, self._line_event, self._return
+        """These are the modules whose calls are running, outermost first."""
+        # Each access makes a new bound method, so one of each is kept, which can be compared by identity.
+        self._on_call = self._call
+        self._on_line = self._line_event
+        self._on_return = self._return
         self._after_import: Any = type("AfterImport", (), {})
+        """An instance of this class resumes tracing as it is freed. See `_pause_for_import`."""
 
     @property
-    def is_listening(self) -> bool:
-        """Return whether it is on, and nothing else has taken the trace function's place."""
+    def is_installed(self) -> bool:
+        """Return whether the tracer is on, and no other tool has replaced its trace function."""
         return self.is_on and (self._is_paused or _gettrace() is self._on_call)
 
     def untraced(self, function: Callable[..., _T], *args: Any) -> _T:
         """Call a long function of our own with tracing off, since it would run slowly and use up the trace's events."""
-        if self._is_paused or not self.is_listening:
+        if self._is_paused or not self.is_installed:
             return function(*args)
         try:
             self._is_paused = True
@@ -112,29 +111,33 @@ class Tracer:
                 _settrace(self._on_call)
 
     def start(self, frame: FrameType | None, after_imports: bool = False) -> bool:
-        """Trace from `frame` on, or for longer. Return `False` where a debugger or a coverage tool is tracing, or
-        inside compiled code.
+        """Trace from `frame` on, including its callers. If the tracer is already on, only renew its limits on events.
 
-        With `after_imports`, an import that is running in the frames above is left to finish first.
+        Return `False` where a debugger or a coverage tool is tracing, or inside compiled code. With `after_imports`, an
+        import that is running among the callers is left to finish first.
         """
-        self._idle_until, self._stop_at = self.events + _IDLE_EVENTS, self.events + _MOST_EVENTS
-        if self.is_listening:
+        self._idle_until = self.events + _IDLE_EVENTS
+        self._stop_at = self.events + _MOST_EVENTS
+        if self.is_installed:
             return True
         self.stop()
         if _gettrace() is not None or not CAN_TRACE:
             return False
-        self.is_on, self._number, importing = True, next_sequence_number(), None
-        for above in reversed(stack(frame)):
-            kind = (KNOWN.get(id(above.f_code)) or classify(above.f_code))[0]
+        self.is_on = True
+        self._next_number = next_sequence_number()
+        importing = None
+        for caller in reversed(stack(frame)):  # outermost first
+            kind, _ = KNOWN.get(id(caller.f_code)) or classify(caller.f_code)
             if kind is Kind.IMPORT and after_imports:
-                importing = above
+                importing = caller
                 break
             if kind is Kind.COMPILED:
                 self.has_met_compiled_code = True
                 self.stop()
                 return False
             if kind is Kind.LINES:
-                above.f_trace, self._frame, self._line = self._on_line, above, above.f_lineno
+                caller.f_trace = self._on_line
+                self._frame, self._line = caller, caller.f_lineno
         if importing:
             importing.f_trace = self._pause_for_import()
         else:
@@ -142,6 +145,7 @@ class Tracer:
         return True
 
     def stop(self) -> None:
+        """Stop tracing, end any forward trace, and give the last nodes their line. The spans are kept."""
         self.is_on = False
         if threading.get_ident() != self._thread:
             return  # its own thread does the rest at its next event
@@ -150,7 +154,7 @@ class Tracer:
             del self._after_import.__del__
         if is_tracing(_gettrace()):
             _settrace(None)
-        self.drop_follower()
+        self.mode_slot.drop()
         try:
             self.flush()
         except own_failure() as error:
@@ -163,48 +167,29 @@ class Tracer:
         self._modules.clear()
         self.on_module = None
 
-    def add_follower(self, follower: Follower) -> bool:
-        """Push our function mode. Return `False` where the program has a torch function mode of its own, there is a
-        follower already, the tracer is off, or this torch cannot do it."""
-        if not private.HAS_FUNCTION_MODES:
-            return False
-        if not self.is_on or self.follower or _has_other_modes():
-            return False
-        self.follower = follower
-        private.push_function_mode(follower)
-        return True
-
-    def drop_follower(self) -> None:
-        """End the follower's recording, and pop it. While its own handler runs it is off the stack, so then it goes at
-        a later call."""
-        if (follower := self.follower) is not None:
-            follower.abandon()
-            if self._hidden or self._take_follower_off():
-                self.follower = self._hidden = None
-
-    def _take_follower_off(self) -> bool:
-        count = private.function_mode_count()
-        if count and private.function_mode_at(count - 1) is self.follower and not private.is_in_backward():
-            private.pop_function_mode()
-            return True
-        return False
+    def push_mode(self, mode: Mode) -> bool:
+        """Begin a forward trace with this mode, and return whether that worked. It needs the tracer to be on."""
+        return self.is_on and self.mode_slot.push(mode)
 
     def flush(self) -> None:
-        """Put the nodes that were made since the last event down to the current line."""
-        if self._frame is not None and (number := next_sequence_number()) != self._number:
+        """Record the current line as the maker of the nodes that have no line yet."""
+        if self._frame is not None and (number := next_sequence_number()) != self._next_number:
             module = self._modules[-1] if self._modules else None
-            self.spans.append(Span(self._number, number, site_of(self._frame, self._line), module))
-            self._number, self._idle_until = number, self.events + _IDLE_EVENTS
+            self.spans.append(Span(self._next_number, number, site_of(self._frame, self._line), module))
+            self._next_number = number
+            self._idle_until = self.events + _IDLE_EVENTS
             self.lines_since_node.clear()
             self.lines_since_node.append((self._frame.f_code, self._line))
 
     def latest_site(self) -> Site:
-        """Return the site of the line that has just run."""
+        """Return the line that has just run, with its callers."""
         return site_of(self._frame, self._line)
 
     def _pause_for_import(self) -> Any:
-        """Let an import run untraced. The result is for the import's frame to hold as its trace function, and tracing
-        resumes when that frame drops it."""
+        """Let an import run untraced, and return the object that the import's frame is to hold as its `f_trace`.
+
+        Tracing resumes when that frame is freed and drops the object, or from Python 3.14 when the frame returns.
+        """
         if sys.version_info >= (3, 14):  # it crashes if the trace function is set while a frame is being freed
             _settrace(_TRACE_NOTHING)
             return self._import_ends
@@ -219,6 +204,7 @@ class Tracer:
 
     @unseen
     def _resume(self, frame: FrameType, event: str, argument: object) -> Any:
+        """This is the global trace function for the first call after an import. It puts the usual one back."""
         is_ours = threading.get_ident() == self._thread and self.is_on
         _settrace(self._on_call if is_ours else None)
         return self._call(frame, event, argument) if is_ours else None
@@ -229,8 +215,9 @@ class Tracer:
         function."""
         self.events += 1
         try:
-            kind = (KNOWN.get(id(frame.f_code)) or classify(frame.f_code))[0]
-            if not self.is_on or (self.events > self._idle_until and not self.follower) or self.events > self._stop_at:
+            kind, _ = KNOWN.get(id(frame.f_code)) or classify(frame.f_code)
+            is_idle = self.events > self._idle_until and not self.mode_slot.mode
+            if not self.is_on or is_idle or self.events > self._stop_at:
                 self.stop()
             elif kind is Kind.LINES:
                 self.flush()
@@ -248,40 +235,39 @@ class Tracer:
         return None
 
     def _special_call(self, frame: FrameType, kind: Kind) -> Any:
-        """Handle the call of a module, of an import, or of a function that must not meet the follower."""
+        """Handle a call that needs something other than its lines followed, and return its frame's trace function."""
+        slot = self.mode_slot
         if kind is Kind.MODULE_CALL:
             self.flush()
-            self._modules.append(weakref.ref(frame.f_locals["self"]))
+            module = frame.f_locals["self"]
+            self._modules.append(weakref.ref(module))
             if self.on_module:
                 self.on_module(len(self._modules) == 1, False)
             if len(self._modules) == 1:
                 self.outermost.append(self._modules[0])
-                for notice in list(self.on_outermost.values()):
-                    notice(frame.f_locals["self"], frame)
-        elif kind is Kind.OVERRIDABLE and self.follower and self._take_follower_off():
-            # Handed to a mode, such a function may lose arguments, or leave a fast path that rounds differently.
-            self._hidden = frame, dict(frame.f_locals)
-        else:
-            if kind is Kind.COMPILED:
-                self.has_met_compiled_code = True
-                self.stop()
-            elif kind is Kind.OTHER_TRACER or (kind is Kind.CHANGES_MODES and not self._hidden):
-                # While the follower is off the stack, a default device's mode comes and goes around each call.
-                self.mode_changes += self.follower is not None
-                self.drop_follower()
-            return self._pause_for_import() if kind is Kind.IMPORT and not self.follower else None
-        frame.f_trace_lines = False
-        return self._on_return
+                for listener in list(self.on_outermost.values()):
+                    listener(module, frame)
+        if kind is Kind.MODULE_CALL or (kind is Kind.OVERRIDABLE and slot.mode and slot.hide_from(frame)):
+            frame.f_trace_lines = False
+            return self._on_return
+        if kind is Kind.IMPORT and not slot.mode:  # a mode needs the tracer, even during an import
+            return self._pause_for_import()
+        if kind is Kind.COMPILED:
+            self.has_met_compiled_code = True
+            self.stop()
+        elif kind is Kind.OTHER_TRACER or (kind is Kind.CHANGES_MODES and not slot.hidden_from):
+            # While ours is hidden, a default device's mode comes and goes around each call, which does no harm.
+            slot.interrupt()
+        return None
 
     @unseen
     def _return(self, frame: FrameType, event: str, result: object) -> None:
-        """Handle the return of a module's call, or of a function for which the follower was taken off."""
+        """Handle the return of a module's call, or of a function from which the mode was hidden."""
         if event != "return" or not self.is_on:
             return
         try:
-            if self._hidden and self._hidden[0] is frame and self.follower:
-                (_, arguments), self._hidden = self._hidden, None
-                self._put_follower_back(self.follower, frame, arguments, result)
+            if self.mode_slot.hidden_from is frame:
+                self.mode_slot.restore(result)
             elif frame.f_code is private.MODULE_CALL and self._modules:
                 self.flush()
                 self._modules.pop()
@@ -289,16 +275,6 @@ class Tracer:
                     self.on_module(not self._modules, True)
         except own_failure() as error:
             self._fail(error)
-
-    def _put_follower_back(
-        self, follower: Follower, frame: FrameType, arguments: dict[str, Any], result: object
-    ) -> None:
-        if _has_other_modes():
-            follower.abandon()
-            self.follower = None
-        else:
-            private.push_function_mode(follower)
-            follower.follow_call(frame, arguments, result)
 
     def _fail(self, error: Exception) -> None:
         self.stop()
@@ -309,19 +285,20 @@ class Tracer:
         """Handle a line, a return or an exception in a frame of the user's or a library's."""
         self.events += 1
         try:
-            if not self.is_on or (self.events > self._idle_until and not self.follower) or self.events > self._stop_at:
+            is_idle = self.events > self._idle_until and not self.mode_slot.mode
+            if not self.is_on or is_idle or self.events > self._stop_at:
                 self.stop()
                 frame.f_trace = None
                 return
-            if next_sequence_number() != self._number:
+            if next_sequence_number() != self._next_number:
                 self.flush()
             if self.on_line:
-                for notice in list(self.on_line.values()):
-                    notice(frame, event, argument)
+                for listener in list(self.on_line.values()):
+                    listener(frame, event, argument)
             if event == "line":
                 self._frame, self._line = frame, frame.f_lineno
                 self.lines_since_node.append((frame.f_code, self._line))
-            elif event == "return":
+            elif event == "return":  # new nodes now belong to the nearest caller whose lines are followed
                 caller = frame.f_back
                 while caller is not None and caller.f_trace is not self._on_line:
                     caller = caller.f_back
@@ -335,14 +312,8 @@ class Tracer:
             raise
 
 
-def _has_other_modes() -> bool:
-    """Has the program a function mode of its own, other than that of a default device?"""
-    count = private.function_mode_count()
-    return count > 0 and not all(map(private.is_default_device_mode, map(private.function_mode_at, range(count))))
-
-
 def is_tracing(function: object) -> bool:
-    """Is this trace function one of ours?"""
+    """Return whether this trace function is one of ours."""
     return function is _TRACE_NOTHING or isinstance(getattr(function, "__self__", None), Tracer)
 
 
@@ -359,6 +330,7 @@ def tracer() -> Tracer:
 
 
 def stop_all() -> None:
+    """Stop the tracers of all threads, and have each thread start with a new one."""
     global _local
     for ref in _started:
         if alive := ref():

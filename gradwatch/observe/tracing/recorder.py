@@ -1,8 +1,10 @@
-"""This module turns the operations of a traced forward pass into the plain records of `model/trace.py`.
+"""This module writes a *forward trace*: the program's tensor operations as the plain records of `model/trace.py`.
 
-`RecordingMode` calls it for each operation, with torch functions disabled. An operation that leaves the graph, such as
-`detach`, is always described. Other details that cost time are added only for a `Purpose` that needs them.
-`probes/tracing.py` and `questions/why.py` make a `Recorder`.
+Rules ask for one to find for example where a graph was cut. `probes/tracing.py` and `gradwatch.why` make a `Recorder`,
+and `RecordingMode` calls it for each operation, with torch functions disabled. An operation that leaves the graph, such
+as `detach`, is always described in detail. Other details cost time, and are added only for the `Purpose` that needs
+them: `ZEROS` notes which tensors are all zeros, `TERMS` what is added to a loss without a gradient, `SCALARS` what each
+scalar was computed from, and `CUTS` which tensors share memory.
 """
 
 from __future__ import annotations
@@ -41,12 +43,13 @@ class Recorder:
     """This class holds the records of one forward trace, and keeps no tensor alive."""
 
     def __init__(self, leaf_of: Callable[[Tensor], Leaf | None], freed_by: Callable[[Node], Site | None]) -> None:
-        """`leaf_of` gives a tensor's leaf, and `freed_by` the line of the backward pass that has freed a node."""
+        """`leaf_of` returns the `Leaf` that stands for a trained tensor, and `freed_by` the line of the backward pass
+        that has freed a node. Both return `None` if there is none."""
         self.records: list[Record] = []
         self.tensors = TensorIds(leaf_of)
         self.freed_at: dict[TensorId, int] = {}
         """For each tensor that has died, this has the index of the first record after its death."""
-        self.unread: list[tuple[Pending[Any], Callable[[Any], None]]] = []
+        self.unfilled: list[tuple[Pending[Any], Callable[[Any], None]]] = []
         """This holds the numbers that are still on their way from a device, each with the function that puts it in its
         record."""
         self.has_scalars = False
@@ -59,7 +62,7 @@ class Recorder:
         return len(self.records) >= MOST_RECORDS
 
     def serve(self, purposes: Collection[Purpose]) -> None:
-        """From here on, note the details that these purposes need."""
+        """From here on, note the details that these purposes need, and no others."""
         self._purposes = frozenset(purposes)
         self.tensors.follows_memory = Purpose.CUTS in purposes
         self.tensors.walks_earlier_graphs = Purpose.SCALARS in purposes
@@ -73,11 +76,12 @@ class Recorder:
             self.freed_at[number] = len(self.records)
 
     def fill_in(self, record: object, field: str, pending: Pending[Any]) -> None:
-        """Set a field of a record, once its value has arrived."""
+        """Set a field of a record: now if its value is here, and otherwise through `unfilled`, when the trace is
+        sent."""
         if pending.has_arrived:
             setattr(record, field, pending.value())
         else:
-            self.unread.append((pending, functools.partial(setattr, record, field)))
+            self.unfilled.append((pending, functools.partial(setattr, record, field)))
 
     def add_module_call(self, is_outermost: bool, is_returning: bool) -> None:
         if not self.is_full:
@@ -86,19 +90,21 @@ class Recorder:
     def add_operation(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: object, frame: FrameType
     ) -> None:
+        """Record a call of one of PyTorch's functions, unless it only asks for metadata, as `size()` does."""
         outputs = list(_tensors(args[:1] if name == "__setitem__" else result))
         if not outputs and result is not None and name not in READS:
-            return  # it only asks for metadata, as `size()` does
+            return
         inputs = list(_tensors(args[:1] if name in _USE_FIRST_ARGUMENT_ONLY else [*args, *kwargs.values()]))
+        takes_only_shape = name.endswith("_like") or name.startswith("new_")
         operation = Operation(
             name,
             site_of(frame),
-            tuple(map(self.tensors.describe, inputs)),
-            tuple([self.tensors.describe(output, is_result=True) for output in outputs]),
-            torch.is_grad_enabled(),
-            not (name in _WITHOUT_VALUES or name.endswith("_like") or name.startswith("new_")),
-            next((argument for argument in args if type(argument) in (int, float)), None),
-            result if type(result) is float else None,
+            inputs=tuple(map(self.tensors.describe, inputs)),
+            outputs=tuple([self.tensors.describe(output, is_result=True) for output in outputs]),
+            is_grad_enabled=torch.is_grad_enabled(),
+            uses_values=not (name in _WITHOUT_VALUES or takes_only_shape),
+            argument=next((argument for argument in args if type(argument) in (int, float)), None),
+            result=result if type(result) is float else None,
         )
         if operation.uses_values and inputs:
             self._add_details(operation, args, inputs, outputs, frame)
@@ -118,13 +124,14 @@ class Recorder:
         if Purpose.TERMS in self._purposes and args and (name in _SUMS or name == "stack"):
             operation.addends = self._addends(list(args[0] if name == "stack" else args[:2]), outputs[0], frame)
         if Purpose.SCALARS in self._purposes and results[0].size == 1:
-            operation.ancestry, self.has_scalars = _ancestry(node_of(outputs[0]), frame), True
+            operation.ancestry = _ancestry(node_of(outputs[0]), frame)
+            self.has_scalars = True
 
     def _exit(self, inputs: list[Tensor], frame: FrameType) -> GraphExit:
         """Describe an operation that takes a tensor with a gradient and gives something without one."""
-        own = list(filter(None, map(node_of, inputs)))
-        nodes = tuple(node_id(near) for node in own for near in (node, *children(node)))
-        freed_at = self._freed_by(own[-1]) if own else None
+        input_nodes = list(filter(None, map(node_of, inputs)))
+        nodes = tuple(node_id(near) for node in input_nodes for near in (node, *children(node)))
+        freed_at = self._freed_by(input_nodes[-1]) if input_nodes else None
         if not torch.is_grad_enabled():
             frames = stack(frame)
             # The `sample` methods of `torch.distributions` run under `no_grad`, unlike `rsample`.
@@ -135,26 +142,31 @@ class Recorder:
         return GraphExit(nodes, freed_at)
 
     def _addends(self, operands: list[Any], output: Tensor, frame: FrameType) -> Addends | None:
-        """Describe the operands without a gradient of a sum, or return `None` if it has none."""
+        """Describe a sum's operands without a gradient. Return `None` if it has none, or no code of the user's is
+        running."""
         constants = [x for x in operands if not isinstance(x, Tensor) or not x.requires_grad]
-        if is_overwritten := operands[0] is output and node_of(output).next_functions[0][0] is None:
+        # After `constant += tensor`, the first operand has a gradient, but the sum's node shows that it had none.
+        is_overwritten = operands[0] is output and node_of(output).next_functions[0][0] is None
+        if is_overwritten:
             constants = [output]
         if not constants or (user := _users_frame(frame)) is None:
             return None
         names = variables(user).items() if output.numel() == 1 else ()
-        live = frozenset(name for name, value in names if issubclass(type(value), Tensor) and value.requires_grad)
+        names_with_grad = frozenset(
+            name for name, value in names if issubclass(type(value), Tensor) and value.requires_grad
+        )
         tensors = tuple(self.tensors.describe(x) for x in constants if isinstance(x, Tensor))
-        addends = Addends(tensors, len(constants), is_overwritten, live)
+        addends = Addends(tensors, len(constants), is_overwritten, names_with_grad)
         if isinstance(constants[0], numbers.Real):
             addends.number = float(constants[0])
         else:
-            self.fill_in(addends, "number", reading.scalars(constants[0]).then(lambda found: found[0]))
+            self.fill_in(addends, "number", reading.scalars(constants[0]).then(lambda values_read: values_read[0]))
         return addends
 
 
 def digest(tensor: Tensor) -> Pending[Digest | None]:
     """Hash a sample of the tensor's elements."""
-    return reading.samples([tensor]).then(lambda found: reading.digest_of(found[0]))
+    return reading.samples([tensor]).then(lambda samples: reading.digest_of(samples[0]))
 
 
 def are_all_zeros(tensors: Sequence[Tensor]) -> Pending[list[bool]]:

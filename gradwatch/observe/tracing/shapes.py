@@ -1,11 +1,13 @@
-"""This module gives a line to an autograd node, even if its own forward pass was not traced.
+"""This module finds the line of Python that made an autograd node, even if its own forward pass was not traced.
 
-Only a few passes are traced. A graph's *shape* is the list of its nodes' classes. Where a pass has the shape of a
-traced one from the same `backward()` line, each node gets the line of the node in its place, and that line is marked as
-inferred. Failing that, its nodes are matched with those of the traced graph that is nearest in size. Probes, and the
-explanations of errors and NaNs, ask `Shapes` whenever a finding needs the line of an operation.
+The *line tracer* (`lines.py`) notes each node's line, as a `Span`, but runs for only a few passes. A graph's *shape* is
+the list of its nodes' classes. Where a pass has the shape of a traced one from the same `backward()` line, each node
+gets the line of the node at the same index, and that line is marked as inferred. Failing that, its nodes are matched
+with those of the traced graph that is nearest in size. Failing that too, the line is `NOWHERE`. Whatever needs the line
+of an operation for a finding asks `Shapes`.
 
-`Shapes` also remembers the latest passes, which tells whether one of them went through a node and freed it.
+`Shapes` also remembers the latest passes, which shows whether one of them went through a node and freed it. A node is
+recognised by its *sequence number*, which autograd counts up with each new node.
 """
 
 from __future__ import annotations
@@ -27,11 +29,14 @@ from gradwatch.observe.private import Node
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.spans import Span
 
-MOST_SHAPES = 8
+_MOST_SHAPES = 8
+"""This many traced graphs are kept for each `backward()` line."""
 MOST_PASS_STARTS = 128
-MOST_RECENT = 4
+_MOST_RECENT = 4
 _MOST_SITES = 64
+_SHORTEST_RUN = 3
 _LONGEST_ALIGNMENT = 3000
+"""Graphs with more nodes than this are not matched with similar ones, which would take too long."""
 
 
 class GraphShape(Struct, frozen=True):
@@ -69,7 +74,7 @@ class Shapes:
     """This class remembers the shapes of the latest passes, and the lines of those that were traced."""
 
     def __init__(self) -> None:
-        self.recent: deque[GraphShape] = deque(maxlen=MOST_RECENT)
+        self.recent: deque[GraphShape] = deque(maxlen=_MOST_RECENT)
         """These are the shapes of the latest passes that have ended."""
         self.pass_starts: deque[int] = deque(maxlen=MOST_PASS_STARTS)
         """This holds the sequence number at which each of the latest passes began, leaving out those that keep their
@@ -78,40 +83,31 @@ class Shapes:
 
     def traced_alike(self, shape: GraphShape) -> TracedGraph | None:
         """Return the traced pass from the same line that has this very shape, if there is one."""
-        return next(
-            (
-                candidate
-                for candidate in self._traced.get(shape.site.file_line, ())
-                if candidate.shape.kinds == shape.kinds
-            ),
-            None,
-        )
+        for traced in self._traced.get(shape.site.file_line, ()):
+            if traced.shape.kinds == shape.kinds:
+                return traced
+        return None
 
     def learn(self, shape: GraphShape, graph: Graph) -> None:
         """Keep the lines of a pass with a new shape, if more than half of its operations were traced."""
         if self.traced_alike(shape):
             return
         spans = list(map(tracer().spans.find, shape.numbers))
-        if 2 * sum(map(bool, spans)) <= len(spans) - len(graph.leaves):
+        operation_count = len(spans) - len(graph.leaves)
+        if 2 * sum(map(bool, spans)) <= operation_count:
             return
-        index = {node: at for at, node in enumerate(graph.nodes)}
-        children = [[index[child] for child in below] for below in graph.edges.values()]
+        index_of = {node: index for index, node in enumerate(graph.nodes)}
+        children = [[index_of[child] for child in below] for below in graph.edges.values()]
         if shape.site.file_line not in self._traced:
-            self._traced[shape.site.file_line] = deque(maxlen=MOST_SHAPES)
+            self._traced[shape.site.file_line] = deque(maxlen=_MOST_SHAPES)
         self._traced[shape.site.file_line].append(TracedGraph(shape, spans, children))
 
     def freed_by(self, node: Node) -> GraphShape | None:
         """Return the earliest of the recent passes that went through the node and freed what it had saved."""
+        if type(node) is private.AccumulateGrad:
+            return None
         number = private.sequence_number(node)
-        is_operation = type(node) is not private.AccumulateGrad
-        return next(
-            (
-                candidate
-                for candidate in self.recent
-                if is_operation and candidate.is_freed and number in candidate.numbers
-            ),
-            None,
-        )
+        return next((shape for shape in self.recent if shape.is_freed and number in shape.numbers), None)
 
     def origin(self, node: Node, within: GraphShape | None = None) -> Origin:
         """Return the operation and the line that made a node. `within` is the shape of a graph that holds the node, if
@@ -141,12 +137,20 @@ class Shapes:
 
 
 def _counterpart(shape: GraphShape, index: int, other: GraphShape) -> int | None:
-    """Return the node of the other graph that stands in a like run of operations."""
-    ours, theirs = (
-        sorted(range(len(candidate.kinds)), key=candidate.numbers.__getitem__) for candidate in (shape, other)
-    )
+    """Return the index of the other graph's node that corresponds to the node at `index`, if there is one.
+
+    Both graphs' operations are put in forward order and compared as in a diff. The node has to lie in a matching run of
+    at least `_SHORTEST_RUN`.
+    """
+    ours = sorted(range(len(shape.kinds)), key=shape.numbers.__getitem__)
+    theirs = sorted(range(len(other.kinds)), key=other.numbers.__getitem__)
     if max(len(ours), len(theirs)) > _LONGEST_ALIGNMENT:
         return None
-    matcher = difflib.SequenceMatcher(None, [shape.kinds[i] for i in ours], [other.kinds[i] for i in theirs], False)
-    at = ours.index(index)
-    return next((theirs[b + at - a] for a, b, n in matcher.get_matching_blocks() if a <= at < a + n and n > 2), None)
+    our_kinds = [shape.kinds[i] for i in ours]
+    their_kinds = [other.kinds[i] for i in theirs]
+    matcher = difflib.SequenceMatcher(None, our_kinds, their_kinds, autojunk=False)
+    position = ours.index(index)
+    for our_start, their_start, length in matcher.get_matching_blocks():
+        if our_start <= position < our_start + length and length >= _SHORTEST_RUN:
+            return theirs[their_start + position - our_start]
+    return None

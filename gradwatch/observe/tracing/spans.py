@@ -1,7 +1,8 @@
 """This module keeps the result of line tracing: which line of Python made which autograd nodes.
 
 Autograd gives each new node the next *sequence number* of its thread. So the nodes that one line makes are a range of
-numbers, called a span, and a node's line can be looked up from its number alone. `lines.py` adds the spans.
+numbers, called a span, and a node's line can be looked up from its number alone. `lines.py` adds the spans, and
+`shapes.py` looks them up when a finding has to point at a forward operation.
 """
 
 from __future__ import annotations
@@ -21,6 +22,10 @@ _MOST_SHARED = 1 << 17
 """Once this many numbers are known to be used by several threads, no more are noted."""
 _FIRST_SPANS = 1024
 """This many of the earliest spans are kept for good, since a tensor that is made with the model lasts as long."""
+_RECENT_SPANS = 1024
+"""`forget_before` also keeps this many spans just before its number."""
+_FEWEST_DROPPED = 1024
+"""It drops spans only when more than this many would go."""
 _start_of = attrgetter("start")
 
 
@@ -43,7 +48,8 @@ class Spans(list[Span]):
         """Another thread is known to have given out these sequence numbers too."""
 
     def find(self, number: int) -> Span | None:
-        """Return the line that made the node with this sequence number, if it was traced."""
+        """Return the span of the node with this sequence number, or `None` if it was not traced, has been forgotten, or
+        may be another thread's."""
         index = bisect.bisect_right(self, number, key=_start_of) - 1
         is_traced = index >= 0 and number < self[index].end
         return self[index] if is_traced and number not in self._shared else None
@@ -54,9 +60,7 @@ class Spans(list[Span]):
             self._shared.update(number for number, count in Counter(numbers).items() if count > 1)
 
     def forget_before(self, number: int) -> None:
-        """Drop most of the spans before this sequence number, so that memory stays flat.
-
-        The earliest `_FIRST_SPANS` stay, and as many just before the number. The rest go once they are more than that.
-        """
-        if (last := bisect.bisect_left(self, number, key=_start_of) - _FIRST_SPANS) > 2 * _FIRST_SPANS:
-            del self[_FIRST_SPANS:last]
+        """Drop most of the spans before this sequence number, so that memory stays flat."""
+        end = bisect.bisect_left(self, number, key=_start_of) - _RECENT_SPANS
+        if end - _FIRST_SPANS > _FEWEST_DROPPED:
+            del self[_FIRST_SPANS:end]

@@ -204,7 +204,7 @@ class Steps:
         frozen = () if all(map(_requires_grad, members.tensors)) else self._frozen(members)
 
         step.reads = measure(observer, record, optimizer, members, with_grad, grads, is_repeat=is_repeat)
-        squares = record.squares
+        squares = record.squares  # `measure` has left here those that have to be checked for NaN
         step.members = members.tracked
         step.has_fetched_grad = False
         step.rounds += 1
