@@ -19,7 +19,8 @@ of one item, and of all but one, are always tried."""
 class Interval:
     """`good` is the index of the last version known to be good, and `bad` that of the first known to be bad.
 
-    At the start these are the first and the last of `count` versions, which are not tested.
+    At the start these are the first and the last of `count` versions, which are not tested. A search that is
+    stopped early leaves in them what it has found so far.
     """
 
     def __init__(self, count: int) -> None:

@@ -64,7 +64,7 @@ class Program:
             package = self.target.partition(".")[0]
             if not package or (package not in sys.modules and find_spec(package) is None):
                 raise UsageError(f"cannot run -m {self.target}: there is no module named {package!r}")
-        elif self._is_bundle():
+        elif self._is_folder_or_zip():
             _put_first_on_path(self._path(), always=True)
             finder = pkgutil.get_importer(self._path())
             if finder is None or finder.find_spec("__main__") is None:
@@ -87,7 +87,7 @@ class Program:
         """Run the program's code. Whatever it raises comes out of here."""
         if self.is_command:
             raise SystemExit(command.run_command([self.target, *self.arguments]))
-        if self.is_module or self._is_bundle():
+        if self.is_module or self._is_folder_or_zip():
             # The interpreter's own entry point, so that the traceback starts with the same frames.
             name = self.target if self.is_module else "__main__"
             runpy._run_module_as_main(name, self.is_module)  # type: ignore[attr-defined]
@@ -103,8 +103,7 @@ class Program:
     def _path(self) -> str:
         return os.path.join(os.getcwd(), self.target)  # absolute but, as under python, not normalised
 
-    def _is_bundle(self) -> bool:
-        """Is the target a folder or a zip file?"""
+    def _is_folder_or_zip(self) -> bool:
         return pkgutil.get_importer(self._path()) is not None
 
 
@@ -188,6 +187,7 @@ def wait_and_run_exit_handlers() -> None:
 
 
 def run_exit_handlers() -> None:
+    """Run the program's `atexit` handlers without waiting for its threads, which may be stuck after a step limit."""
     atexit._run_exitfuncs()
     flush_streams()
 
@@ -199,7 +199,7 @@ def flush_streams() -> None:
 
 
 def exit_as(status: int) -> int:
-    """Return the status, or die of the signal that a negative one stands for."""
+    """Pass on a child process's status: return it, or die of the signal that a negative one stands for."""
     if status < 0:
         flush_streams()
         if -status != getattr(signal, "SIGKILL", None):

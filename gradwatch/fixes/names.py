@@ -15,7 +15,11 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def text_at(script: Script, node: ast.expr, to: ast.stmt) -> str:
-    """Return an expression's text for use just before the statement `to`. Give up unless it means the same there."""
+    """Return an expression's text for use just before the statement `to`. Give up unless it means the same there.
+
+    The expression must be in this file, on one line. A variable of an outer scope is taken to keep its value, unless it
+    is the variable of a loop around the expression.
+    """
     require(node in script.tree.parents and "\n" not in script.text(node))
     for name in find(node, ast.Name):
         require(not defining_loop(script, name, comprehension_only=True))

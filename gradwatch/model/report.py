@@ -17,13 +17,17 @@ from gradwatch.model.values import Severity, Value
 
 FORMAT_VERSION = 2
 MOST_PARAMETERS = 50_000
+"""A report lists at most this many parameters."""
 MOST_SERIES = 16
 """A history has at most this many series of each kind."""
 
 Status = Literal["trained", "frozen", "not-optimized", "no-gradient", "zero-gradient", "unchanged", "nonfinite"]
+"""This is the worst that applies to a parameter. One that is `not-optimized` is in no optimizer and was never updated.
+One that is `unchanged` has none of the other faults, but no update was seen to move it."""
 Outcome = Literal["passed", "failed", "skipped"]
 Point = tuple[int, float | None, float | None]
-"""This holds a step, the gradient's norm and the relative change of the weights. `None` is unknown or not finite."""
+"""This holds the number of an update among those of all models, the gradient's norm and the relative change of the
+weights. `None` is unknown or not finite."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,7 @@ class Finding:
     events: tuple[RelatedLine, ...] = ()
     """These are the lines that led to the fault."""
     values: tuple[Value, ...] = ()
+    """These are named figures that are shown with the finding, such as a learning rate."""
     evidence: str | None = None
     """This is the measured damage; `None` where it was not measured."""
     provisional: bool = False
@@ -310,6 +315,7 @@ class ReportData:
     findings: list[Finding] = field(default_factory=list)
     tensors: list[Cohort] = field(default_factory=list)
     tensor_count: int = 0
+    """This many leaves were watched. `tensors` describes them by cohort."""
     backwards: int = 0
     updates: int = 0
     complete: bool = True

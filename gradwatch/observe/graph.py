@@ -23,7 +23,7 @@ _T = TypeVar("_T")
 _LONGEST_DERIVATION = 4
 """A result counts as derived from one leaf if at most this many operations lie between them."""
 _LONGEST_SAFE_CHAIN = 2000
-"""Freeing a graph with more nodes than this may overflow the stack; see `_free_in_parts`."""
+"""Freeing a graph with more nodes than this may overflow the stack; see `_make_safe_to_free`."""
 _MOST_LINEAR_NODES = 2000
 _LINEAR = frozenset(
     {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "Stack", "View", "Squeeze", "Unsqueeze", "ToCopy", "Clone"}
@@ -47,6 +47,7 @@ _BIAS_FIRST = "AddmmBackward0"
 """This node has its bias as its first operand, where other layers have it last."""
 _SAVED_AS = {"input": ("mat1", "input", "self"), "mask": ("attn_mask", "attn_bias")}
 _ACCUMULATORS = repeat(AccumulateGrad)
+"""This endless iterator lets `Graph` pick out the leaves' nodes with `map`, which is faster than a loop in Python."""
 _variable = attrgetter("variable")
 
 
@@ -75,7 +76,7 @@ class Graph:
         self.nodes = nodes
         """They are in breadth-first order, so that the same graph always gives the same order."""
         if len(nodes) > _LONGEST_SAFE_CHAIN:
-            _free_in_parts(nodes)
+            _make_safe_to_free(nodes)
         self.kinds: list[type] = list(map(type, nodes))
         """This has the class of each node, in the same order."""
         self.leaves: list[Tensor] = list(map(_variable, compress(nodes, map(is_, self.kinds, _ACCUMULATORS))))
@@ -84,7 +85,7 @@ class Graph:
             self.leaves = list((leaf_outputs | dict(zip(map(id, self.leaves), self.leaves))).values())
 
     @functools.cached_property
-    def operations(self) -> frozenset[type]:
+    def distinct_kinds(self) -> frozenset[type]:
         """These are the distinct classes of the nodes."""
         return frozenset(self.kinds)
 
@@ -100,7 +101,7 @@ class Graph:
     def outline(self) -> Hashable:
         """Return a coarse description of the graph: its set of node classes, and the classes in its loss's
         `linear_part`. That stays the same as experts or layers come and go."""
-        return self.operations, tuple(map(type, linear_part(self.roots)))
+        return self.distinct_kinds, tuple(map(type, linear_part(self.roots)))
 
     def bottom_up(self) -> list[Node]:
         """List each node after all that it was computed from."""
@@ -142,8 +143,8 @@ class Graph:
         return {(a, b) for mask, b in uses for a in range(mask.bit_length()) if mask >> a & 1 and a != b}
 
 
-def _free_in_parts(nodes: Iterable[Node]) -> None:
-    """Prepare a long graph so that it can be freed later without overflowing the stack. Nothing is freed here.
+def _make_safe_to_free(nodes: Iterable[Node]) -> None:
+    """Prepare a long graph so that it can be freed later without overflowing the stack.
 
     Once Python has seen its nodes, PyTorch 2.13 frees a chain by recursion in C. Python frees nested containers without
     deep recursion, so each node's children are held by a tuple as well.
@@ -211,7 +212,8 @@ def sole_leaf(node: Node) -> Tensor | None:
 
 def linear_part(roots: Sequence[Node]) -> Iterator[Node]:
     """Yield the nodes that the loss depends on linearly, such as sums, means and products with a constant, down to and
-    including the node of each term. It stops after `_MOST_LINEAR_NODES`."""
+    including the node of each term. It stops after `_MOST_LINEAR_NODES`. A division with one constant operand counts as
+    linear, whichever operand that is."""
     waiting = list(roots)
     seen: set[Node] = set()
     while waiting and len(seen) < _MOST_LINEAR_NODES:
@@ -224,7 +226,7 @@ def linear_part(roots: Sequence[Node]) -> Iterator[Node]:
             waiting += below
 
 
-def sums(roots: Sequence[Node]) -> Iterator[Node]:
+def sums_with_constant(roots: Sequence[Node]) -> Iterator[Node]:
     """Yield the additions, subtractions and stacks in the loss's `linear_part` that have an operand without a gradient,
     which may be a term that trains nothing."""
     for node in linear_part(roots):

@@ -6,7 +6,7 @@ rounding of earlier steps has left in the weights. The small factors in the form
 
 All arrays have a row for each tensor that both runs have. Weights, gradients and changes are *sketches*: short random
 projections whose norms and distances estimate those of the tensors. A tensor's *noise* is the largest relative
-difference that its gradient has had, and a *slot* is a number that it keeps from step to step.
+difference that its gradient has had, and a *slot* is the index under which its past is remembered.
 """
 
 from __future__ import annotations
@@ -30,9 +30,11 @@ LIMIT = 0.5
 """With a wider tolerance than this, a step cannot be judged."""
 
 LAST_BIT: dict[Precision, float] = {"float32": 0.0, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
-"""This is the relative size of the last bit in each type. That of float32 is too small to matter here."""
+"""This is the relative size of the last bit in each type that a run computes in. That of float32 is too small to matter
+here."""
 
 _STORED_ROUNDING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
+"""This is the same for the types that a weight is stored in. Any other type gets `_STORED_FLOAT32`."""
 _STORED_FLOAT32 = 1e-6
 """This is the rounding of a weight, together with that of its sketch."""
 _UPDATE = 3e-4
@@ -97,7 +99,8 @@ def overall(distance: Floats, size: Floats) -> float:
 
 
 def factor(a: Floats, b: Floats) -> float | None:
-    """Give the number that `b` is a multiple of `a` by, if that explains nearly all of their difference."""
+    """Return the *clean factor* k for which `b` is about k times `a`, or `None` unless that explains nearly all of
+    their difference."""
     a, b = a.ravel(), b.ravel()
     best = float(a @ b / (a @ a))
     is_clean = norms(b - best * a) <= 0.1 * min(float(norms(b - a)), float(norms(b)))
@@ -162,7 +165,8 @@ class Tolerances:
         """This is how far apart the weights are, relative to their norm."""
         self._past_by_slot = np.zeros(0, _PAST)
         self._gradient_noise = 0.0
-        """This is the largest relative difference of any gradient in the recent steps."""
+        """This is the largest relative difference of any gradient in the recent steps. Unlike a tensor's noise, it
+        fades with each step."""
         self._drift_effect = 0.0
         self._exact_steps = self._steps = 0
         self._cached_traits: _Traits | None = None
@@ -190,6 +194,7 @@ class Tolerances:
         self._grad_scale = self._scale_gradients(precision, has_float16="float16" in precisions)
         base = GRADIENT[precision]
         # The last gradients already show what the drift until then does, so only what has come since is allowed for.
+        # In the first step, a type coarser than float32 gets nothing for drift beyond its wide `base`.
         previous_effect = self._drift_effect
         self._drift_effect = self._measure_drift()
         for_drift = self._drift_effect - 0.8 * previous_effect if self._steps or precision == "float32" else 0.0
@@ -265,7 +270,8 @@ class Tolerances:
     def gradients(self, tolerance: float | None = None) -> TensorDistances:
         """Compare the gradients, with this step's tolerance unless another is given."""
         a, b = self._a, self._b
-        # A gradient that is applied by hand is recorded before any clipping, so it is excused if the changes agree.
+        # A gradient that is applied by hand is recorded before any clipping. So if only one run applies it by hand, it
+        # is excused where the changes agree.
         is_excused = a.is_updated & b.is_updated & (a.is_by_hand != b.is_by_hand)
         if is_excused.any():
             is_excused &= distances(a.changes, b.changes) <= self._tight_update()

@@ -33,7 +33,7 @@ def _console_view() -> ModuleType:
 
 
 def render(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> str:
-    """Return the console report as text that is fit for `stream`."""
+    """Return the console report as text that is fit for `stream`. `tensors` and `parameters` ask for those tables."""
     return str(_console_view().render(report, stream, tensors=tensors, parameters=parameters))
 
 
@@ -56,7 +56,7 @@ def report_to_stderr(report: ReportData, *, tensors: bool = False, parameters: b
 
 
 def findings_to_stderr(findings: Sequence[Finding], root: str) -> None:
-    """Write these findings in full to stderr, without the table and the closing lines."""
+    """Write these findings in full to stderr, without the table of findings and the closing lines."""
     if (stream := sys.stderr) is not None:
         with suppress(OSError, ValueError):
             write_stderr(encodable(_console_view().render_findings(findings, root, stream), stream))
@@ -81,7 +81,7 @@ def print_message(sentence: str) -> None:
 
 
 @contextmanager
-def _unless_it_fails() -> Iterator[None]:
+def _ignoring_errors() -> Iterator[None]:
     """Drop any exception but one from a signal handler of the program's."""
     try:
         yield
@@ -95,9 +95,9 @@ def write_stderr(text: str) -> None:
     stream: TextIO | None = sys.stderr
     if stream is None:
         return
-    with _unless_it_fails():  # the program may have put any object there
+    with _ignoring_errors():  # the program may have put any object there
         stream.flush()
-    with _unless_it_fails():
+    with _ignoring_errors():
         if is_original and not stream.isatty():
             # Bypass the buffer: if Python cannot flush it at exit, the exit status becomes 120.
             data = text.encode(stream.encoding, "backslashreplace")

@@ -95,7 +95,7 @@ class CustomBackwards(Probe):
 
     def before_backward(self, running: RunningPass) -> None:
         """Note which results of each Function the loss uses. If its call went unnoticed, give up the experiment."""
-        if not any(map(private.is_custom_kind, running.graph.operations)):
+        if not any(map(private.is_custom_kind, running.graph.distinct_kinds)):
             return
         edges = [edge for node in running.graph.nodes for edge in node.next_functions]
         edges += [(value.grad_fn, value.output_nr) for value in running.call.outputs if isinstance(value, Tensor)]

@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from gradwatch.observe.graph import saved_operand
 from gradwatch.observe.loaders import Batch
 from gradwatch.observe.naming.sites import stack, variables
 from gradwatch.observe.tracking.running import RunningPass
-
-if TYPE_CHECKING:
-    from gradwatch.observe.observer import Observer
 
 _MOST_FIELDS = 8
 _MOST_CLASSES = 1000
@@ -136,6 +133,7 @@ class BatchFacts:
         self._batches += 1
         if self._batches > _MOST_BATCHES:
             return
+        # The arrays do not always keep the types of the tensors, since NumPy has no bfloat16.
         types = [str(tensor.dtype).removeprefix("torch.") for _, tensor in batch.tensors]
         with np.errstate(all="ignore"):
             for index, (name, array) in enumerate(fields.items()):
@@ -157,7 +155,7 @@ class BatchFacts:
                 self._sample = self._sample or (tokens[0][shown].tolist(), is_trained[0][shown].tolist())
                 self._tokenizer = self._tokenizer or _tokenizer_in([collate])
 
-    def trained_on(self, running: RunningPass, observer: Observer) -> EndTokenCounted | None:
+    def count_end_token(self, running: RunningPass) -> EndTokenCounted | None:
         """Count the end token in the batches since the last backward pass, and return the totals.
 
         Return `None` if there were no such batches, or the end token is not known.
@@ -171,11 +169,11 @@ class BatchFacts:
         batches, self._uncounted = self._uncounted, []
         for tokens, is_trained, mask in batches:
             is_end = tokens == self._end_token
-            is_attended = is_end & (False if mask is None else mask != 0)
+            is_attended_end = is_end & (False if mask is None else mask != 0)
             counts.sequences += len(tokens)
-            counts.ends += int((is_end if mask is None else is_attended).sum())
+            counts.ends += int((is_end if mask is None else is_attended_end).sum())
             counts.trained_ends += int((is_end & is_trained).sum())
-            counts.lost_as_padding += self._lost_as_padding(tokens, is_trained, is_attended)
+            counts.lost_as_padding += self._lost_as_padding(tokens, is_trained, is_attended_end)
         if not batches or self._end_token is None:
             return None
         if not counts.trained_ends:  # the program may make other labels than the loader's
@@ -192,15 +190,16 @@ class BatchFacts:
             counts.trained_ends,
         )
 
-    def _lost_as_padding(self, tokens: Any, is_trained: Any, is_end: Any) -> int:
+    def _lost_as_padding(self, tokens: Any, is_trained: Any, is_attended_end: Any) -> int:
         """Count the sequences in which an end token that is also the pad token follows trained text.
 
-        A single trained token is a class rather than a text, and a special token may end the text in its place.
+        Only the attention mask tells such an end token from padding. A single trained token is a class rather than a
+        text, and a special token may end the text in its place.
         """
         if self._end_token is None or self._tokenizer.pad_token_id != self._end_token:
             return 0
         is_text = is_trained & ~np.isin(tokens, self._tokenizer.all_special_ids)
-        return int((is_end[:, 2:] & is_text[:, 1:-1] & is_trained[:, :-2]).any(1).sum())
+        return int((is_attended_end[:, 2:] & is_text[:, 1:-1] & is_trained[:, :-2]).any(1).sum())
 
     def lines(self) -> tuple[tuple[str, str], ...]:
         """Return each field's name with a phrase about it."""
@@ -217,7 +216,10 @@ class BatchFacts:
         return tuple(phrases.items())
 
     def decoded_sample(self) -> str:
-        """Return the end of one sample with its trained tokens between « and », or an empty string."""
+        """Return the end of one sample with its trained tokens between « and », or an empty string.
+
+        `gradwatch check` prints it as the run ends. No finding or saved report holds it.
+        """
         if not (self._sample and self._tokenizer):
             return ""
         pairs = list(zip(*self._sample))

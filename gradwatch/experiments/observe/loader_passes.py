@@ -208,9 +208,7 @@ class LoaderPasses(Probe):
                 if loader_pass.is_replicated and len(loader_pass.losses) < _MOST_LOSSES:
                     loader_pass.losses.append(_loss_of(running))
                 self._unapplied.append(loader_pass)
-                if (facts := self.facts.get(loader_pass.source)) and (
-                    event := facts.trained_on(running, self.observer)
-                ):
+                if (facts := self.facts.get(loader_pass.source)) and (event := facts.count_end_token(running)):
                     self.observer.emit(event)
         if not any(tracked.owner for tracked in running.group.tracked):
             self._applied(None)  # no optimizer holds these tensors, so they are taken to be updated by hand

@@ -57,7 +57,7 @@ class Terms(Probe):
         site, roots = running.shape.site, running.graph.roots
         recorder = self._tracing.recorder
         loss = self._losses.get(site)
-        sums = tuple(map(node_id, graph.sums(roots)))
+        sums = tuple(map(node_id, graph.sums_with_constant(roots)))
         count = min(len(sums), _MOST_TERMS)
         is_new = Trigger.NEW_GRAPH in self.observer.probes.pass_triggers and count > (loss.count if loss else 0)
         if is_new and len(self._losses) < _MOST_SITES:

@@ -1,9 +1,9 @@
 """This module measures where a backward pass turns gradient into zeros, for the rule `dead-grad` and `gradwatch.why`.
 
-It also finds a custom `backward` that returns `None` for an input, for `missing-grad` and `gradwatch.why`. During
-training, `probes/zeros.py` calls it. Nodes are known by their index in the graph, and a node's *children* are the nodes
-of its operands. A tensor's *peak* is its largest magnitude. `PRODUCTS` are the layers that multiply an input by a
-weight.
+From the leaves that got no gradient, it also infers which custom `backward` returned `None` for an input, for
+`missing-grad` and `gradwatch.why`. During training, `probes/zeros.py` calls it. Nodes are known by their index in the
+graph, and a node's *children* are the nodes of its operands. A tensor's *peak* is its largest magnitude. `PRODUCTS` are
+the layers that multiply an input by a weight.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ from gradwatch.observe.tracing.tensor_ids import TensorIds
 
 _MOST_HOOKS = 20_000
 _MOST_PEERS = 64
-"""Lines are also looked up for this many nodes with the same operation as one that passed on zeros."""
+"""Lines are also looked up for this many nodes with the same operation as one that passed on zeros. They show whether
+the same line passes a gradient elsewhere."""
 
 
 class ZeroCheck:
@@ -99,7 +100,10 @@ class ZeroCheck:
         return [self._saved_are_zero, *self._peaks]
 
     def result(self, shapes: Shapes, shape: GraphShape) -> ZerosChecked:
-        """Return the measurements as an event, once the values from `read` have arrived."""
+        """Return the measurements as an event, once the values from `read` have arrived.
+
+        `shape` is the record of this pass's graph, with which `shapes` finds the source line of a node.
+        """
         # For each node that received a gradient other than zero, find the children to which it passed only zeros.
         zeroed: dict[int, tuple[int, ...]] = {}
         for (index, received, fed_children, _), pending in zip(self._calls, self._peaks):

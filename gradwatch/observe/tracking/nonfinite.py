@@ -82,7 +82,7 @@ def risky_nodes(graph: Graph, is_sampled: bool) -> list[int]:
 
     With `is_sampled`, the softmax family and custom `Function`s are added, which are slow to check and seldom at fault.
     """
-    indices = compress(count(), map(_risky_kinds(graph.operations, is_sampled).__contains__, graph.kinds))
+    indices = compress(count(), map(_risky_kinds(graph.distinct_kinds, is_sampled).__contains__, graph.kinds))
     most = _MOST_SAMPLED_HOOKS if is_sampled else _MOST_HOOKS
     return [index for index in indices if not _is_harmless(graph.nodes[index])][:most]
 
@@ -138,7 +138,7 @@ class BackwardCheck:
 
 def first_layers(graph: Graph) -> list[int]:
     """Return the indices of the layers and losses that have an operand without a gradient, which may be the batch."""
-    takes_data = {kind for kind in graph.operations if operation_of(kind) in _TAKE_DATA}
+    takes_data = {kind for kind in graph.distinct_kinds if operation_of(kind) in _TAKE_DATA}
     indices = compress(count(), map(takes_data.__contains__, graph.kinds))
     return [index for index in indices if any(child is None for child, _ in graph.nodes[index].next_functions)][
         -_MOST_HOOKS:

@@ -214,7 +214,7 @@ class Passes:
             state.kinds = graph.kinds
             state.risky = nonfinite.risky_nodes(graph, is_sampled=False)
             state.first_layers = None
-            state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in graph.operations)
+            state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in graph.distinct_kinds)
         if group.tracked == state.tracked:  # the same list lets later passes send the same tuple of leaves
             group = LeafGroup(state.tracked, group.tensors)
         return everyone.tracked, group

@@ -53,8 +53,8 @@ class NonfiniteBuffer(Rule):
     """
     limits = """
         Buffers are checked on sampled steps, after a loss that is not finite, and at the end. One that was not finite
-        from the start is taken for a mask. A buffer other than a norm layer's statistics is a note unless it plainly
-        broke.
+        from the start is taken for a mask. A buffer other than a norm layer's statistics is a note, unless it broke
+        with a loss that was not finite, or has no finite element and stays broken when the program writes to it.
     """
     evidence = """
         The share of the buffer's elements that are not finite.
@@ -67,7 +67,7 @@ class NonfiniteBuffer(Rule):
     @on(BuffersChecked)
     def checked(self, event: BuffersChecked) -> None:
         """Rebuild the drafts. Infinity counts only in a norm layer's statistics, since elsewhere it may be a mask."""
-        self.outbox.should_publish |= not self._drafts
+        self.outbox.should_publish |= not self._drafts  # a first finding is not to wait for the periodic review
         broken = (buffer for buffer in event.broken if buffer.is_statistic or buffer.has_nan)
         self._drafts = [_draft(alike) for alike in grouped(broken, lambda buffer: buffer.backward.file_line).values()]
 
@@ -113,5 +113,6 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
 
 def _is_harmful(buffer: BrokenBuffer) -> bool:
     """Return whether the buffer deserves a warning. A program may use NaN for "no value yet", or for an empty class."""
+    is_after_bad_loss = buffer.last_ok_step is None
     is_stuck = buffer.is_rewritten and buffer.share == 1 and not buffer.was_mended
-    return buffer.is_statistic or buffer.last_ok_step is None or is_stuck
+    return buffer.is_statistic or is_after_bad_loss or is_stuck
