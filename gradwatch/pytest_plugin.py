@@ -132,8 +132,8 @@ class _Totals:
                 self._lines.append(f"wrote {path}")
             if self._summaries:
                 settings = _resolve(self._config)
-                if settings.unread:  # a warning that `pyproject.toml` overrules `setup.cfg`
-                    self._lines.append(settings.unread)
+                if settings.unread_file_warning:
+                    self._lines.append(settings.unread_file_warning)
                 entries = dict.fromkeys([*self._all("ignores"), *labels(settings)])
                 if unmatched := sorted(entries.keys() - self._all("matched")):
                     self._lines.append(f"ignores: {matched_nothing(unmatched)}")

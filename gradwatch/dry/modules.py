@@ -4,8 +4,9 @@ A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's prog
 The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
 `view.py`). A *substituted* file has other content there from the start, such as an old commit's.
 
-The import system finds its files through `os`, which is replaced already, so only the bytecode cache needs care. If any
-file is substituted, this also notes the folder that each package came from, for `compare --rev`.
+The import system finds its files through built-in functions such as `stat` and `listdir`, which `functions.py` replaces
+in every module, so only the bytecode cache needs care. If any file is substituted, this also notes the folder that each
+package came from, for `compare --rev`.
 """
 
 import os
@@ -30,7 +31,7 @@ class Modules:
     def install(self) -> None:
         replace_method(SourceFileLoader, "get_code", self._get_code)
         replace_method(SourceFileLoader, "set_data", self._set_data)
-        sys.path_importer_cache.clear()
+        sys.path_importer_cache.clear()  # its finders remember what the real folders held
 
     def _get_code(self, original: Original, loader: SourceFileLoader, fullname: str) -> Any:
         """Compile a file in the scratch folder afresh, since the cache goes by size and time, which a copy may share.
@@ -57,7 +58,7 @@ class Modules:
         self.view.scratch.note("imported", names[0], folder)
 
     def _set_data(self, original: Original, loader: SourceFileLoader, path: str, data: bytes, **options: Any) -> None:
-        """Cache the bytecode of installed packages for real, and that of the project not at all."""
+        """Cache the bytecode of installed packages for real, and that of other modules not at all."""
         if _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep)):
             return
         try:

@@ -3,8 +3,8 @@
 `experiments/observe/` sends them, and `experiments/rules/` judges them. Most come from an extra backward pass that
 starts at a few chosen predictions, and sees which inputs its gradient reaches. That is read at the *first layers*,
 which take the data itself. A `PassGraph` is a copy of a backward pass's autograd graph, and an `Op` is one of its
-nodes. A *site* is a line of the user's program. A *dry run* is a short run of the program by `gradwatch check`, whose
-results nobody keeps.
+nodes. A *site* is a line of the user's program. A *dry run* is a short run of the program by `gradwatch check`, in
+which what the program computes is thrown away.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """This module sums up the training and evaluation data that `gradwatch check` has seen, for its report.
 
-A `LoaderPass` is one iteration over a `DataLoader`, and its `source` identifies the dataset.
+A `LoaderPass` is one iteration over a `DataLoader`, and its `source` identifies the dataset. Its `rows` stand for the
+samples of its first batches. A pass that was used neither to train nor to evaluate a model is left out.
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ _MOST_OF_EACH = 3
 
 
 def seen_data(passes: Sequence[LoaderPass], fields: Mapping[object, tuple[tuple[str, str], ...]]) -> list[SeenData]:
-    """Return an entry for each of the first few training sets and evaluation sets.
+    """Return an entry for each of a few training sets and evaluation sets.
 
     `fields` has, for each source, the name and a description of each tensor of its batches. A training set is described
-    by its first pass, and an evaluation set by its last. If there is only training data, a last entry says so.
+    by its first pass, and an evaluation set by its last. Training sets come in the order of their last passes, and
+    evaluation sets in that of their first. If there is only training data, a last entry says so.
     """
     training = {loader_pass.source: loader_pass for loader_pass in reversed(passes) if loader_pass.trains}
     evaluations = {loader_pass.source: loader_pass for loader_pass in passes if loader_pass.is_evaluation}

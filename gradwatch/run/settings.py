@@ -53,7 +53,7 @@ class Settings:
     """The experiments of `check` run on the first passes of each `backward()` line."""
     pdb: bool = False
     """The debugger opens at the first error or incident (a spike or NaN). Like `capture`, this is no key of a settings
-    file."""
+    file or of `resolve`, whose callers set it afterwards."""
     capture: str | None = None
     """This is the absolute path of a folder in which to save the first few incidents."""
     baseline: str | None = None
@@ -62,7 +62,7 @@ class Settings:
     """This holds the entries of the baseline file."""
     baseline_folder: str = field(default=".", compare=False)
     """This is where that file lies, and where the paths in its entries start."""
-    unread: str = field(default="", compare=False)
+    unread_file_warning: str = field(default="", compare=False)
     """This is a warning for the user, if a `setup.cfg` has settings that a `pyproject.toml` beside it overrules."""
 
     def ignores(self, rule: str, tensor: str | None = None) -> bool:
@@ -93,10 +93,11 @@ def resolve(*, folder: Path | None = None, is_writing_baseline: bool = False, **
 
 def warn_of_unread_file(settings: Settings) -> None:
     """Print the warning about an overruled settings file, once for the whole job."""
-    if settings.unread and not settings.quiet and settings.unread not in _warned:
-        _warned.add(settings.unread)
+    warning = settings.unread_file_warning
+    if warning and not settings.quiet and warning not in _warned:
+        _warned.add(warning)
         if multiprocessing.parent_process() is None and is_first_rank():
-            print_message(settings.unread)
+            print_message(warning)
 
 
 def check_rule(name: str) -> None:
@@ -166,7 +167,7 @@ def _from_nearest_file(folder: Path | None) -> Settings:
         for path in (parent / "pyproject.toml", parent / "setup.cfg"):
             try:
                 if os.path.isfile(path) and (section := _section(path)) is not None:
-                    return _overlay(Settings(unread=_overruled_by(path)), section, parent)
+                    return _overlay(Settings(unread_file_warning=_overruled_by(path)), section, parent)
             except RecursionError:
                 raise UsageError(f"{path}: it nests too deeply to be read") from None
             except (OSError, ValueError) as error:

@@ -5,9 +5,9 @@ the watch has ended, the caller runs what `late_work` returns: `finite_differenc
 copies, and compares its backward with finite differences. The result is sent as `BackwardTested`, or as `NotRun` with a
 reason, to the rule `wrong-backward`.
 
-A *dry run* is a short run by `gradwatch check` whose results nobody keeps. `Rerun` says what kind of run this is:
-`NEVER` for one whose results count, `AFTER_THE_END` for a dry run, and `AT_ONCE` for a second dry run that is made only
-for other experiments.
+A *dry run* is a short run by `gradwatch check`, in which what the program computes is thrown away. `Rerun` says what
+kind of run this is: `NEVER` for one whose results count, `AFTER_THE_END` for a dry run, and `AT_ONCE` for a second dry
+run that is made only for other experiments.
 """
 
 from __future__ import annotations

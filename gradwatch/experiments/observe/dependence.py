@@ -7,8 +7,8 @@ which take the data. They test whether a prediction uses its label (`future.py`)
 the rule of the experiment's name.
 
 An experiment that would run the program's own code again, as through a custom Function, is put off. It is made only in
-a *dry run*, a short run whose results nobody keeps. The first dry run (`Rerun.AFTER_THE_END`) makes it after its end,
-on the pass at which it was stopped, and a second (`Rerun.AT_ONCE`) makes it at once.
+a *dry run*, a short run in which what the program computes is thrown away. The first dry run (`Rerun.AFTER_THE_END`)
+makes it after its end, on the pass at which it was stopped, and a second (`Rerun.AT_ONCE`) makes it at once.
 """
 
 from __future__ import annotations

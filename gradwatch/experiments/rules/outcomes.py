@@ -1,8 +1,9 @@
 """This module keeps what came of one experiment at each line where it was tried: passed, failed or skipped.
 
 Each experiment's rule has an `Outcomes`, and `run/experiments.py` lists them in the report of `gradwatch check`. An
-experiment that must run the program's own code again is *put off* until a dry run, whose results nobody keeps. Until
-then it counts as skipped, with the detail `NEEDS_DRY_RUN`, and any later outcome replaces that.
+experiment that must run the program's own code again is *put off* until a dry run, in which what the program computes
+is thrown away. Until then it counts as skipped, with the detail `NEEDS_DRY_RUN`, and any later outcome replaces that,
+unless the line is also `undecided`.
 """
 
 from __future__ import annotations
@@ -33,11 +34,15 @@ class Outcomes:
         self.experiment = experiment
         self.by_line: dict[object, Tried] = {}
         self._undecided: set[object] = set()
-        """At these lines, only a failure can still replace the outcome."""
+        """At these lines, `add` takes nothing but a failure."""
         self._put_off: set[object] = set()
+        """At these lines a trial was put off, whatever the outcome is now."""
 
     def add(self, site: Site, outcome: Outcome, detail: str, key: object = None) -> None:
-        """Note a trial under its line, or under `key`, unless an earlier outcome there overrides it."""
+        """Note a trial under its line, or under `key`, unless an earlier outcome there overrides it.
+
+        `wrong-backward` gives a `key`, since it has one outcome for each custom Function.
+        """
         key = key or site.file_line
         if outcome != "failed" and key in self._undecided:
             return

@@ -45,6 +45,7 @@ _CHECKS_PER_SITE = 4
 """A line that loads again and again, as for a target network, is checked only at first."""
 _MOST_SITES = 256
 _MOST_LOADS = 256
+"""One check covers at most this many loads, and as many optimizers."""
 
 
 class _Load(NamedTuple):
@@ -53,8 +54,8 @@ class _Load(NamedTuple):
     site: Site
     after: Snapshot
     """This holds the optimizer's `lr`, `initial_lr` and size of state just after the load."""
-    schedulers: int
-    """This many schedulers had been made by then."""
+    scheduler_count: int
+    """This many schedulers had been made by then. They are numbered in order, so a later one has a higher number."""
 
 
 class Loads(Probe):
@@ -79,7 +80,7 @@ class Loads(Probe):
         followed.
 
         Once a check is due, a load from any line counts, since it may replace an earlier one. After `_MOST_LOADS` loads
-        before one check, the samples of weights are dropped and no more loads are followed.
+        before one check, the samples of weights are dropped and no more loads are followed until that check.
         """
         site = site_of(frame)
         if not self.is_kept_active and (self._checks[site] >= _CHECKS_PER_SITE or len(self._checks) >= _MOST_SITES):
@@ -102,6 +103,7 @@ class Loads(Probe):
             self._has_unknown_weights = may_hide_weights(content, is_sampled=site is not None)
 
     def module_loaded(self, frame: FrameType, module: Any, arguments: Sequence[object], result: Any, _: object) -> None:
+        """Note what a module's `load_state_dict` was given, and which keys its `result` says did not match."""
         state = next((argument for argument in arguments if isinstance(argument, Mapping)), None)
         if isinstance(module, nn.Module) and state is not None and (site := self._admit(frame)):
             self._weights.module_loaded(module, state, result.missing_keys, result.unexpected_keys, site)
@@ -153,7 +155,9 @@ class Loads(Probe):
         now = snapshot(optimizer)
         schedulers = self._schedulers.of(optimizer) if optimizer else []
         made_after_load = [
-            tracked for tracked in schedulers if load and tracked.before and tracked.subject.number > load.schedulers
+            tracked
+            for tracked in schedulers
+            if load and tracked.before and tracked.subject.number > load.scheduler_count
         ]
         # Has the program itself changed the `lr` since the load? Making a scheduler sets it too, so what counts is the
         # `lr` that the first scheduler after the load found. Nor does a change by a scheduler's `step` count.

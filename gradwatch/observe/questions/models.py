@@ -27,14 +27,14 @@ _SMALLEST_SAFE_NORM = 1e-18
 
 
 class Member(NamedTuple):
-    """This describes one parameter or buffer. Tied names share an `id`."""
+    """This describes one parameter or buffer. `id` is that of the tensor, so tied names share it."""
 
     id: int
     is_buffer: bool
     requires_grad: bool
 
 
-def _checked(model: object) -> nn.Module:
+def _require_module(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise UsageError(f"`model` is an `nn.Module`, not {type(model).__name__}")
     return model
@@ -46,23 +46,23 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def members(model: object) -> dict[str, Member]:
-    parameters = set(map(id, _checked(model).parameters()))
-    return {
-        name: Member(id(x), id(x) not in parameters, x.requires_grad) for name, x in _tensors(_checked(model)).items()
-    }
+    module = _require_module(model)
+    parameters = set(map(id, module.parameters()))
+    return {name: Member(id(x), id(x) not in parameters, x.requires_grad) for name, x in _tensors(module).items()}
 
 
 def hashes(model: object, names: Sequence[str]) -> dict[str, bytes]:
     """Hash every bit of each named tensor: of a `DTensor` this rank's shard, and of a sparse one its stored values.
 
-    A name that the model no longer has is left out. Raises `UsageError` for a tensor whose values cannot be read.
+    A name that the model no longer has is left out. Raises `UsageError` for a tensor whose values cannot be read, such
+    as a lazy one.
     """
-    tensors = _tensors(_checked(model))
+    tensors = _tensors(_require_module(model))
     return {name: _hash(name, tensors[name]) for name in names if name in tensors}
 
 
 def nonfinite_counts(model: object, names: Sequence[str]) -> dict[str, int]:
-    tensors = _tensors(_checked(model))
+    tensors = _tensors(_require_module(model))
     return {name: reading.nonfinite_count(tensors[name]) for name in names if name in tensors}
 
 
@@ -88,13 +88,13 @@ def compare_terms(
     `None` if either norm is 0 or not finite.
     """
     parts: dict[str, set[int]] = {}
-    for name, parameter in _checked(model).named_parameters(remove_duplicate=False):
+    for name, parameter in _require_module(model).named_parameters(remove_duplicate=False):
         parts.setdefault(".".join(name.split(".")[:depth]), set()).add(id(parameter))
     for name, term in terms.items():
         if not (term.numel() == 1 if isinstance(term, Tensor) else isinstance(term, numbers.Real)):
             what = f"of shape {tuple(term.shape)}" if isinstance(term, Tensor) else f"a {type(term).__name__}"
             raise UsageError(f"the term {name!r} is {what}: reduce it to one number, as it enters the loss")
-    parameters = [parameter for parameter in _checked(model).parameters() if parameter.requires_grad]
+    parameters = [parameter for parameter in _require_module(model).parameters() if parameter.requires_grad]
     with on_the_side(Graph(term for term in terms.values() if isinstance(term, Tensor))):
         grads = {name: _gradients(name, term, parameters) for name, term in terms.items()}
     norms = {name: dict(zip(by_id, _norms(list(by_id.values())))) for name, by_id in grads.items()}

@@ -52,11 +52,11 @@ class Unexplained(NamedTuple):
 
 
 def name_of(tensor: object, frame: FrameType) -> str:
-    sighting = search.survey(stack(frame), {}, [_checked(tensor)]).tensors.get(id(tensor))
+    sighting = search.survey(stack(frame), {}, [_require_tensor(tensor)]).tensors.get(id(tensor))
     return sighting.name if sighting else "<tensor>"
 
 
-def _checked(tensor: object) -> Tensor:
+def _require_tensor(tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise UsageError(f"`why` asks about one tensor, such as `model.head.weight`, not {type(tensor).__name__}")
     return tensor
@@ -73,7 +73,7 @@ def _cause_without_loss(tensor: Tensor) -> Cause | None:
 
 def by_its_grad(target: object) -> Cause:
     """Return the cause as far as the tensor and its `.grad` show it, without a loss."""
-    tensor = _checked(target)
+    tensor = _require_tensor(target)
     if cause := _cause_without_loss(tensor):
         return cause
     grad = private.get_grad(tensor)
@@ -88,7 +88,7 @@ def _reason(grad: Tensor) -> Reason:
 
 def cause_of(target: object, loss: object, frame: FrameType) -> Cause | Unexplained:
     """Find out what the tensor gets from `loss`. A function in place of the loss is run once, under a forward trace."""
-    tensor = _checked(target)
+    tensor = _require_tensor(target)
     if not isinstance(loss, Tensor) and not callable(loss):
         raise UsageError(f"`loss` is a tensor, or a function of no arguments that gives one, not {type(loss).__name__}")
     if cause := _cause_without_loss(tensor):
@@ -190,4 +190,4 @@ def _nonfinite_origin(tensor: Tensor, loss: Tensor, graph: Graph) -> Origin | No
 
 def is_retaining(tensor: object) -> bool:
     """Return whether this is a result on which `retain_grad()` was called. No watch follows those."""
-    return _checked(tensor).retains_grad
+    return _require_tensor(tensor).retains_grad

@@ -52,7 +52,8 @@ class GraphShape(Struct, frozen=True):
 
 
 class TracedGraph(NamedTuple):
-    """This is a traced graph, with the line of each node and the indices of its children."""
+    """This is a traced graph, with the line of each node and the indices of its children, along which
+    `nonfinite.by_spread` follows a NaN."""
 
     shape: GraphShape
     spans: list[Span | None]
@@ -77,8 +78,8 @@ class Shapes:
         self.recent: deque[GraphShape] = deque(maxlen=_MOST_RECENT)
         """These are the shapes of the latest passes that have ended."""
         self.pass_starts: deque[int] = deque(maxlen=MOST_PASS_STARTS)
-        """This holds the sequence number at which each of the latest passes began, leaving out those that keep their
-        graph."""
+        """This holds the sequence number at which each of the latest backward passes began, leaving out those that keep
+        their graph. The probes tell from it whether a node was made before or after a pass."""
         self._traced = BoundedDict[Line, deque[TracedGraph]](_MOST_SITES)
 
     def traced_alike(self, shape: GraphShape) -> TracedGraph | None:
@@ -110,8 +111,8 @@ class Shapes:
         return next((shape for shape in self.recent if shape.is_freed and number in shape.numbers), None)
 
     def origin(self, node: Node, within: GraphShape | None = None) -> Origin:
-        """Return the operation and the line that made a node. `within` is the shape of a graph that holds the node, if
-        that has had no backward pass."""
+        """Return the operation and the line that made a node. `within` is the shape of a graph that holds the node, in
+        case that is not among the `recent` ones."""
         number = private.sequence_number(node)
         shape = next(
             (candidate for candidate in (*self.recent, within) if candidate and number in candidate.numbers), None

@@ -56,9 +56,11 @@ class PassSuspects(Struct, eq=False):
     """This is the node that is to blame, once one has been found."""
     has_bad_loss: bool = False
     batch: nonfinite.BatchCheck | None = None
-    """This notes whether the first layers' data was finite. It is `None` if that was not checked, or has been read."""
+    """This notes whether the data that entered the model was finite. It is `None` if that was not checked, or has been
+    read."""
     backward: nonfinite.BackwardCheck | None = None
-    """This notes, likewise, whether the gradients at the risky nodes were finite."""
+    """This notes, likewise, whether the gradients were finite at the nodes, such as `sqrt`, whose derivative can be
+    infinite."""
 
     def find_culprit(self) -> nonfinite.Culprit | None:
         """Return the node that is to blame, if any. The first call may wait for the device, to read the two checks."""
@@ -95,8 +97,7 @@ class FiniteChecks:
         self.latest: PassSuspects | None = None
         """This is the latest backward pass. `passes.py` sets it."""
         self.by_hand: deque[tuple[UpdateCheck, ev.Moment]] = deque()
-        """These are the checks of updates by hand that may not have been made yet, each with the step that it belongs
-        to."""
+        """These checks wait until their updates by hand have been made. Each comes with the step that it belongs to."""
         self.waits_until: ev.PassNumber = 0
         """Up to the pass with this number, `passes.py` waits for each loss to arrive from the device."""
         self._observer = observer
@@ -207,7 +208,7 @@ class FiniteChecks:
 
     def _pass_to_blame(self, check: UpdateCheck, broken: set[TrackedLeaf]) -> PassSuspects | None:
         """Return the earliest pass that reached a broken leaf and has a culprit. Failing that, return the latest pass,
-        with a culprit guessed from which of its leaves are broken, if possible."""
+        with a culprit guessed from which of its leaves are broken, if possible and if its loss was not bad."""
         for suspects in filter(None, (*check.passes, check.latest)):
             if not broken.isdisjoint(suspects.tracked) and self.wants_cause(suspects) and suspects.find_culprit():
                 return suspects

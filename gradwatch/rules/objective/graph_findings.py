@@ -37,8 +37,8 @@ class GraphFindings:
 
         In that case, ask once for the next forward pass to be traced, which finds the line.
         """
-        if not op.site.line and (model := self._model(graph)) not in self._asked_for:
-            self._asked_for[model] = True
+        if not op.site.line and (key := self._line_and_model(graph)) not in self._asked_for:
+            self._asked_for[key] = True
             self._rule.ask_for_lines(graph.leaves)
         step = self._step(graph)
         shown = [*lines, TraceLine("backward", "backward trains on it", graph.site, step)]
@@ -50,7 +50,7 @@ class GraphFindings:
 
         `kind` keeps different findings on one line apart. A draft that has its operation's line takes over from one
         with the same message that had only the `backward()` line. A draft that has only that line joins any with the
-        same message.
+        same message, whatever its `kind`.
         """
         rule = self._rule
         key_of_backward = kind, graph.site.file_line
@@ -79,7 +79,7 @@ class GraphFindings:
         return ledger.step_of_running_pass(graph.number, graph.leaves) or ledger.step
 
     def _streak(self, graph: PassGraph) -> Streak:
-        return self._streaks[self._model(graph)]
+        return self._streaks[self._line_and_model(graph)]
 
-    def _model(self, graph: PassGraph) -> tuple[Line, Leaf | None]:
+    def _line_and_model(self, graph: PassGraph) -> tuple[Line, Leaf | None]:
         return graph.site.file_line, self._rule.ledger.model_id(graph.leaves)

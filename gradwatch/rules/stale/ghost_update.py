@@ -29,6 +29,7 @@ from gradwatch.rules.engine.streaks import Streaks
 _MIN_COUNT = 2
 """The tensors must be seen to move in this many steps."""
 _MOST_MODELS = 256
+_MOST_COHORTS = 4096
 _MOST_MEASURED_LEAVES = 64
 _MOST_TRIES = 8
 """The size of the move is asked for only until the fault has been counted this often."""
@@ -80,10 +81,10 @@ class GhostUpdate(Rule):
         self._idle: tuple[Update, list[_Idle]] | None = None
         """This holds the running step and its idle cohorts, if it has any."""
         self._idle_steps = Streaks[tuple[Line, Leaf | None]]()
-        """For each line and model, this counts the steps on such a cohort, whether or not they were sampled."""
+        """For each line and model, this counts the steps with an idle cohort, whether or not they were sampled."""
         self._models = WeakTable[Draft, set[Leaf | None]]()
         """These are the models that each draft is about. A model is known by one of its leaves."""
-        self._asked = BoundedDict[int, None](4096)
+        self._asked = BoundedDict[int, None](_MOST_COHORTS)
         """A sampled step has been requested for the cohorts whose first leaves have these ids."""
 
     @on(Applied, skip_routine=True, unless_nonempty=("_idle",))
@@ -91,7 +92,7 @@ class GhostUpdate(Rule):
         """Note the step's idle cohorts, and ask for a sampled step when one is idle for the first time."""
         self._idle = None
         update = fact.update
-        if not fact.step or not (idle := _idle_cohorts(fact)):  # an update by hand has no `step`
+        if not fact.step or not (idle := _idle_cohorts(fact)):  # `fact.step` is `None` for an update by hand
             return
         self._idle = update, idle
         model = self.ledger.model_id(idle[0].cohort.leaves)
@@ -126,7 +127,8 @@ class GhostUpdate(Rule):
         """Return `True`, since this finding is never withdrawn, and bring the draft's `last_ok_step` up to date.
 
         If some idle steps were not sampled, that is the step before the first idle one, and the report then says that
-        the fault may have begun earlier and happened more often than was seen.
+        the fault may have begun earlier and happened more often than was seen. Otherwise it is `None`, since the first
+        step of the fault is known exactly.
         """
         streaks = [self._idle_steps[draft.site.file_line, model] for model in self._models[draft]]
         has_unsampled_steps = sum(streak.count for streak in streaks) > draft.count
@@ -135,7 +137,8 @@ class GhostUpdate(Rule):
 
 
 def _idle_cohorts(fact: Applied) -> list[_Idle]:
-    """Return the step's idle cohorts. A step on nothing but old gradients is left to `reused-grad`."""
+    """Return the step's idle cohorts. A step on nothing but old gradients is left to `reused-grad`, except for its
+    frozen cohorts and those that hold zeros."""
     has_new_gradient = any(cohort.grad.pending for cohort in fact.cohorts)
     idle = []
     for cohort in fact.cohorts:
