@@ -21,14 +21,17 @@ def seen_data(passes: Sequence[LoaderPass], fields: Mapping[object, tuple[tuple[
     """Return an entry for each of a few training sets and evaluation sets.
 
     `fields` has, for each source, the name and a description of each tensor of its batches. A training set is described
-    by its first pass, and an evaluation set by its last. Training sets come in the order of their last passes, and
-    evaluation sets in that of their first. If there is only training data, a last entry says so.
+    by its first pass, and an evaluation set by its last. The sets of each kind come in the order of their first passes.
+    If there is only training data, a last entry says so.
     """
-    training = {loader_pass.source: loader_pass for loader_pass in reversed(passes) if loader_pass.trains}
+    training: dict[object, LoaderPass] = {}
+    for loader_pass in passes:
+        if loader_pass.trains:
+            training.setdefault(loader_pass.source, loader_pass)
     evaluations = {loader_pass.source: loader_pass for loader_pass in passes if loader_pass.is_evaluation}
     entries = [
         SeenData("training", _training(loader_pass), fields.get(loader_pass.source, ()), locate(loader_pass.site))
-        for loader_pass in list(reversed(training.values()))[:_MOST_OF_EACH]
+        for loader_pass in list(training.values())[:_MOST_OF_EACH]
     ]
     for loader_pass in list(evaluations.values())[:_MOST_OF_EACH]:
         new_fields = () if loader_pass.source in training else fields.get(loader_pass.source, ())

@@ -223,6 +223,16 @@ def test_check_says_what_the_model_saw(run, visit):
     assert run(LOADERS, "fit(rows(0, 150))", experiments=True).report.data[-1].summary == "none was seen"
 
 
+def test_of_many_training_sets_the_first_are_shown_though_one_comes_back(run):
+    program = """
+        sets = [rows(0, size) for size in (40, 50, 60, 70)]
+        for data in (*sets, sets[0]):
+            fit(data)
+    """
+    seen = run(LOADERS, program, experiments=True).report.data
+    assert [entry.summary.split()[0] for entry in seen[:-1]] == ["40", "50", "60"]
+
+
 @pytest.mark.parametrize(("blank", "rules"), [(0, ["wrong-labels"]), (5, [])])
 def test_ctc_targets_must_not_hold_the_blank(run, on_host, blank, rules):
     need_saved_tensors()
