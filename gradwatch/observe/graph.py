@@ -212,8 +212,7 @@ def sole_leaf(node: Node) -> Tensor | None:
 
 def linear_part(roots: Sequence[Node]) -> Iterator[Node]:
     """Yield the nodes that the loss depends on linearly, such as sums, means and products with a constant, down to and
-    including the node of each term. It stops after `_MOST_LINEAR_NODES`. A division with one constant operand counts as
-    linear, whichever operand that is."""
+    including the node of each term. It stops after `_MOST_LINEAR_NODES`."""
     waiting = list(roots)
     seen: set[Node] = set()
     while waiting and len(seen) < _MOST_LINEAR_NODES:
@@ -222,7 +221,9 @@ def linear_part(roots: Sequence[Node]) -> Iterator[Node]:
         seen.add(node)
         yield node
         operation, below = operation_of(type(node)), children(node)
-        if operation in _LINEAR or (operation in ("Mul", "Div") and len(below) == 1):
+        # A division is linear only in its first operand.
+        is_scaling = len(below) == 1 and (operation == "Mul" or (operation == "Div" and node.next_functions[0][0]))
+        if operation in _LINEAR or is_scaling:
             waiting += below
 
 

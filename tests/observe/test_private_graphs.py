@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradwatch.observe import private
+from gradwatch.observe.graph import linear_part
 from gradwatch.observe.patching import Patches
 
 
@@ -89,3 +90,10 @@ def test_a_fused_recurrent_layer_on_the_cpu_has_time_first_and_a_node_for_each_d
         pytest.skip("this build has no fused LSTM")
     assert [private.result_shapes(node)[0][private.time_axis(node)] for node in fused] == [5, 5]
     assert list(map(private.runs_in_reverse, fused)) == [False, True] and not any(map(private.runs_both_ways, fused))
+
+
+def test_a_division_is_linear_in_its_numerator_alone():
+    term, constant = torch.ones((), requires_grad=True).exp(), torch.full((), 2.0)
+    assert term.grad_fn in set(linear_part([(term / constant).grad_fn]))
+    assert term.grad_fn in set(linear_part([(term / 2).grad_fn]))
+    assert term.grad_fn not in set(linear_part([(constant / term).grad_fn]))
