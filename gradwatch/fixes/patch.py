@@ -18,7 +18,7 @@ class Patch:
     """Each finding's edits are taken together or not at all. Where two findings clash, the earlier one wins."""
 
     def __init__(self, findings: Iterable[Finding], under: str | None = None) -> None:
-        """With `under`, files outside that folder are left alone."""
+        """If `under` gives the current folder, files outside it are left alone."""
         self.repaired: list[Finding] = []
         """This holds the findings whose edits were taken. A finding without edits is neither here nor in `skipped`."""
         self.skipped: list[tuple[Finding, str]] = []
@@ -55,6 +55,7 @@ class Patch:
                 return f"{path} has changed since the run"
             self.old[path] = file
             edits_by_path.setdefault(path, set(self._edits.get(path, ()))).add(edit)
+        # `script.py` has checked that each finding's edits compile alone, so a failure here is a clash.
         new = {}
         for path, file_edits in edits_by_path.items():
             if (data := _applied(self.old[path], file_edits)) is None:

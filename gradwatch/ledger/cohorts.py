@@ -18,6 +18,7 @@ from gradwatch.ledger.records import Cohort
 from gradwatch.model.subjects import Leaf, Leaves
 
 MOST_DEAD = 512
+"""This many freed cohorts of each of the two kinds are kept, and this many names of freed inputs."""
 _CACHE_ROOM = 256
 _CACHE_ROOM_PER_LEAF = 16
 _CACHE_ENTRY_COST = 16
@@ -32,7 +33,7 @@ class Cohorts:
         self.of_leaf: dict[Leaf, Cohort] = {}
         self.living: dict[Cohort, None] = {}
         self._dead: deque[Cohort] = deque(maxlen=MOST_DEAD)
-        self._dead_unused: deque[Cohort] = deque(maxlen=MOST_DEAD)
+        self._dead_untrained: deque[Cohort] = deque(maxlen=MOST_DEAD)
         """Weights that died without any update are kept apart, so that short-lived inputs cannot push them out."""
         self._leaf_count = 0
         """This counts all the leaves seen, less the freed ones that looked like inputs."""
@@ -54,7 +55,7 @@ class Cohorts:
 
     def __iter__(self) -> Iterator[Cohort]:
         """Return the living cohorts, and the latest of the dead."""
-        return chain(self.living, self._dead_unused, self._dead)
+        return chain(self.living, self._dead_untrained, self._dead)
 
     def add_new(self, leaves: Leaves) -> None:
         """Put leaves that have never been seen into a cohort of their own."""
@@ -78,7 +79,7 @@ class Cohorts:
             if len(self._input_names) < MOST_DEAD:
                 self._input_names.add(leaf.name)
         is_weight = cohort.counts.backwards > 2 or any(leaf.is_parameter for leaf in cohort.leaves)
-        (self._dead_unused if is_weight and not cohort.counts.updates else self._dead).append(cohort)
+        (self._dead_untrained if is_weight and not cohort.counts.updates else self._dead).append(cohort)
 
     def rebuild(self, leaves: Leaves) -> None:
         """Make these the living leaves, each in one cohort. An interrupt may have left a split half done."""

@@ -1,5 +1,6 @@
 """This module adds to a plain copy of an autograd graph what can be read from its nodes' saved tensors: labels, token
-ids, constants and attention masks. The rules about losses and labels need those.
+ids, constants and attention masks. The rules about losses and labels need those. For the experiments, it also
+notes which tensor a first layer's input is a view of.
 
 `plain_graph.read` calls it. The results go into each `Op`'s `labels` and `attributes`, which `model/graph.py` lists. An
 `Op`'s `inputs` has `None` for each operand that needs no gradient. All the values are gathered on the device, and come
@@ -28,7 +29,9 @@ MOST_READS = 24
 """At most this many of one graph's saved tensors of one kind are read. A loop over time has a loss and an embedding for
 each step."""
 _MOST_NUMBERS = 128
+"""For scalars, this limit takes the place of `MOST_READS`."""
 _MOST_LABELS = 1 << 14
+"""Of a longer tensor of labels, only this many values are read, and the range of all."""
 _MASKED_LOGIT = -1e3
 """An additive attention mask hides a position with a value of this or less."""
 _SUM_TOLERANCE = 0.02
@@ -41,15 +44,16 @@ class SavedValues:
     fetches all the tensors at once, and calls those functions."""
 
     def __init__(self, nodes: Mapping[Op, Node], scaled: Collection[int], any_labels: bool) -> None:
-        """`scaled` has the sequence numbers of the products that a `GradScaler` has made. With `any_labels`, custom
-        Functions are searched for labels too, and the boolean masks of `x[mask]` are read."""
+        """`scaled` has the sequence numbers of the products that a `GradScaler` has made. With `any_labels`, which
+        the experiments set, custom Functions are searched for labels too, and the boolean masks of `x[mask]` are read.
+        """
         self._nodes, self._scaled, self._any_labels = nodes, scaled, any_labels
         self._reads: Counter[str] = Counter()
         self._tensors: list[Tensor] = []
         self._stores: list[tuple[int, Callable[..., object]]] = []
 
     def gather(self, graph: PassGraph, model_tokens: Iterable[Tensor]) -> None:
-        """Collect what is worth reading of each operation. `model_tokens` are the tokens that the model was called
+        """Collect what is worth reading of each operation. `model_tokens` are the token ids that the model was called
         with."""
         for tokens in model_tokens:
             self._labels(tokens, graph.model_tokens.append)
@@ -64,6 +68,7 @@ class SavedValues:
             elif name == "CtcLoss":
                 self._blanks(op, node)
             elif name == "Gather" and op.shape and op.shape[op.attributes["dim"]] == 1:
+                # It picks one entry of each row, as a hand-written loss does with its labels.
                 self._labels(self._saved(op, "index"), _label_setter(op))
             elif name == "Index":
                 self._index(op, node)
@@ -181,7 +186,7 @@ class SavedValues:
 
     def _first_layer(self, op: Op, node: Node) -> None:
         """For a layer whose input needs no gradient, and so is the batch, record how that was cut from a larger
-        tensor."""
+        tensor. For one step of a recurrent layer, `slice_of` has that tensor's `id` and the step's offset in it."""
         data = saved_operand(node, "input") if op.is_recurrent or self._is_allowed(op.name) else None
         if data is not None:
             _set_base_rows(op, data, data.shape[-1])

@@ -2,11 +2,12 @@
 
 Programs often import those by name before any watch begins, so patching them would be too late. It wraps two private
 functions instead, which they call: the one that scales gradients by their norm, and the one that groups them by device.
-Both wrappers report to `tracking/accesses.py`.
+`install.py` puts the wrappers in place, and both report to `tracking/accesses.py`.
 
 A clip fetches every `.grad`, and those fetches are not reads by the program. `QUIET_GRAD` switches off our hook on
-`Tensor.grad`, and `FETCHES.batch` is not `None` while PyTorch's own code is at work. `FETCHES.by_torch` has the `id` of
-each tensor whose gradient PyTorch has fetched outside those.
+`Tensor.grad`, and `FETCHES.batch` is not `None` during `zero_grad`, an optimizer's step or the scaling in a clip.
+`FETCHES.by_torch` has the `id` of each tensor whose gradient PyTorch has fetched at other times, as for a clip's norm.
+The hook switches itself off at the first fetch by `clip_grad_norm_`, and whichever wrapper runs next switches it on.
 """
 
 from __future__ import annotations
@@ -77,7 +78,10 @@ def _clip_begins(
 
 
 def wrap_grouping(original: Function) -> Function:
-    """Wrap the function with which each clip, and the norm before one, groups the gradients that it has fetched."""
+    """Wrap the function with which each clip, and the norm before one, groups the gradients that it has fetched.
+
+    This reports the clips by value, and the clips by norm that were given an iterator.
+    """
 
     def group(*args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and FETCHES.batch is None:

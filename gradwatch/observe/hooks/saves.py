@@ -28,13 +28,15 @@ def _saving(frame: FrameType, content: object, *_: Any, **__: Any) -> None:
 
 
 def install(patches: Patches) -> None:
+    """Wrap the inner functions with which `torch.save` writes its two formats, and those of safetensors."""
     for point in private.WRITE_CHECKPOINT:
         patches.wrap(*point, noticing(_saving))
     follow_safetensors(patches)
 
 
 def follow_safetensors(patches: Patches) -> None:
-    """Wrap safetensors if the program has imported it by now. It is called again after a later import."""
+    """Wrap safetensors if the program has imported it by now. `run/watcher.py` has it called again after a later
+    import."""
     module = sys.modules.get(_SAFETENSORS)
     for name in _SAFETENSORS_INNER:
         if (function := getattr(module, name, None)) and not hasattr(function, "__wrapped__"):

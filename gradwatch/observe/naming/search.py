@@ -5,7 +5,8 @@ the program's code. `survey` is the way in, and `names.py` gives the names that 
 `gradwatch.why`, `--capture`, `--record` and the probe for `retained-graph` use the same search.
 
 The search is bounded in depth and in size, so it can miss a tensor. It also notes flags that resemble `requires_grad`.
-`look_up` follows a known path again, to see what it leads to now.
+`look_up` follows a known path again, to see what it leads to now. A path's `scope` says where its first variable
+lives: it is the `id` of a function's code or of a module's globals, or else `_BY_CLASS` or `_NAMED_BY_USER`.
 """
 
 from __future__ import annotations
@@ -35,8 +36,11 @@ _NAMED_BY_USER = 0
 _DEEPEST = 5
 """The search goes through at most this many containers and plain objects in a row. Submodules do not count."""
 _MOST_OBJECTS = 5000
+"""One search opens at most this many containers and plain objects."""
 _MOST_ITEMS = 64
 _MOST_TENSOR_ITEMS = 20_000
+"""The first `_MOST_ITEMS` of a container are read, and this many more if those end in a module or a trainable tensor.
+"""
 _MOST_PATHS = 4
 _DEEPEST_IN_MODULE = 2
 """In a module's attribute, the search goes through at most this many nested lists and dicts."""
@@ -91,7 +95,8 @@ class _Holder(NamedTuple):
     flag: Flag | None = None
 
 
-def _false_flag(owner: object, attributes: Iterable[tuple[str, Any]], path: Path) -> Flag | None:
+def _flag_among(owner: object, attributes: Iterable[tuple[str, Any]], path: Path) -> Flag | None:
+    """Return the first of the owner's attributes that is a `Flag`, whether its value is true or false."""
     for attribute, value in attributes:
         if type(value) is bool and resembles_requires_grad(attribute):
             return Flag(path.name, attribute, value, owner if isinstance(owner, nn.Module) else None)
@@ -196,7 +201,8 @@ class Survey:
     def search(self, roots: list[Found]) -> None:
         """Add all that can be reached from these variables.
 
-        Names through the largest module win, so that `model.head.weight` beats a loop's `layer.weight` or `p`.
+        Names through the largest module win, so that `model.head.weight` beats a loop's `layer.weight` or `p`. A
+        module that a loop's variable still holds is named like the others in its container, as `models[2]`.
         """
         routes = Routes()
         modules, tensors, optimizers = self._walk(roots, routes)
@@ -256,6 +262,7 @@ class Survey:
                 yield Path(_BY_CLASS, ()) if is_private else path.to(is_attribute, key), child
 
     def _members_of(self, value: Any, path: Path) -> list[tuple[bool, Any, Any]]:
+        """Return `_children(value)`, and note the value in `bounded` if it is a deque with a `maxlen`."""
         if _is(value, deque) and value.maxlen is not None:
             self.bounded.add(path.name)
         return _children(value)
@@ -273,7 +280,7 @@ class Survey:
             if code and author(code.co_filename) is Author.USER:
                 self.files[code.co_filename] = None
         own = [(name, value) for name, value in list(vars(module).items()) if name not in _MODULE_STATE]
-        holder = holder._replace(module=module, flag=_false_flag(module, own, path) or holder.flag)
+        holder = holder._replace(module=module, flag=_flag_among(module, own, path) or holder.flag)
         parameters, children, buffers = private.members(module)
         for name, tensor in (*parameters.items(), *buffers.items()):
             if _is(tensor, Tensor):
@@ -304,7 +311,7 @@ class Survey:
         known = self.tensors.get(id(tensor))
         is_parameter_path = is_registered and not holder.container
         if known is None or (is_parameter_path and (not known.is_registered or known.container)):
-            flag = _false_flag(tensor, vars(tensor).items(), path) or holder.flag
+            flag = _flag_among(tensor, vars(tensor).items(), path) or holder.flag
             self.tensors[id(tensor)] = Sighting(
                 tensor,
                 [path],
@@ -331,7 +338,8 @@ def _roots(frames: Sequence[types.FrameType]) -> list[Found]:
         (Path.of_variable(scope, name), value)
         for scope, namespace in scopes.items()
         for name, value in namespace.items()
-        # IPython keeps each cell's result under `_`, `_3` and `Out`.
+        # Names with `@` or `.` are made by pytest and by comprehensions. IPython keeps each cell's result under `_`,
+        # `_3`, `Out` and `_oh`.
         if not name.startswith(("__", "@", ".")) and name.strip("_0123456789") not in ("", "Out", "oh")
     ]
 

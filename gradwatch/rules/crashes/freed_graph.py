@@ -46,7 +46,7 @@ class FreedGraph(Rule):
         -     state = state.detach()
     """
     limits = """
-        Outside the first steps, the line that made the tensor is inferred from a traced pass with a like graph. A
+        Outside the first steps, the line that made the tensor is inferred from a traced pass with a similar graph. A
         crash that the program catches is a note, and only if nothing trains.
     """
     evidence = """
@@ -96,6 +96,9 @@ class FreedGraph(Rule):
         return Draft(site, message, advice, self.ledger.step, lines, names=event.names, fix=fix)
 
     def _has_just_updated(self) -> bool:
-        """Return whether some tensor was updated in the step of its latest backward pass, or in the step before."""
+        """Return whether some tensor was updated in the step of its latest backward pass, or in the step before.
+
+        That tells a loop of training steps from a loop over several losses, which also calls `backward()` on one line.
+        """
         latest = (cohort.latest for cohort in self.ledger.cohorts())
         return any(last.update and last.backward and last.update.step >= last.backward.step - 1 for last in latest)

@@ -44,7 +44,7 @@ class ModifiedInPlace(Rule):
         +     activation += 1
     """
     limits = """
-        Outside the first steps, the lines are inferred from a traced pass with a like graph. For a tensor without a
+        Outside the first steps, the lines are inferred from a traced pass with a similar graph. For a tensor without a
         gradient, the changing line is inferred from the source. A crash that the program catches is a note, and only
         if nothing trains.
     """

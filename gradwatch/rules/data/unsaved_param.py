@@ -27,7 +27,8 @@ from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, 
 
 _MOST_SAVES = 256
 """Further saves after the same update are ignored."""
-_MOST_SHAPES = _MOST_SAVES**2
+_MOST_SHAPES = 1 << 16
+"""Once `_changed_shapes` has this many, it gets no more."""
 
 
 class UnsavedParam(Rule):
@@ -74,8 +75,8 @@ class UnsavedParam(Rule):
         """Some save has held the values that each of these leaves had at the time."""
         self._unattributed_shapes: set[Shape] = set()
         """These are the shapes of saved tensors that may hold trained values, but could not be matched with a leaf."""
-        self._changed_shapes: Counter[Shape] = Counter()
-        """For each shape, this is the most tensors that may hold trained values in the saves after any one update."""
+        self._changed_shapes: set[Shape] = set()
+        """These are the shapes of all the tensors saved since the first update that may hold trained values."""
 
     @on(LeavesDied)
     def died(self, event: LeavesDied) -> None:
@@ -92,7 +93,7 @@ class UnsavedParam(Rule):
             self._saved_leaves.update(event.current)
             self._unattributed_shapes.update(Counter(event.changed) - Counter(leaf.shape for leaf in event.current))
             if len(self._changed_shapes) < _MOST_SHAPES:
-                self._changed_shapes |= Counter(shape for save in self._final_saves for shape in save.changed)
+                self._changed_shapes.update(event.changed)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Report that nothing trained is saved, or else a model that is saved untrained, or else a part that is

@@ -139,7 +139,8 @@ class ReboundLeaf(Rule):
 
     @on(ForwardTrace)
     def analyse(self, trace: ForwardTrace) -> None:
-        """Find the dropped updates in a trace that `missing-step` has asked for, and dispatch them to both rules."""
+        """Find the dropped updates in a trace that `missing-step` has asked for, and send them to that rule and to
+        this one."""
         if trace.purpose is Purpose.DROPPED_UPDATES:
             for event in find_dropped_updates(trace):
                 self.outbox.dispatch(event)

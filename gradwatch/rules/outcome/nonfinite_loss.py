@@ -1,14 +1,15 @@
 """This module holds the rule `nonfinite-loss`: the loss is NaN or infinite, though no update applies a NaN.
 
 It reads the run's loss curves, each of which belongs to one model and one `backward()` line. A curve's `values` are its
-losses, and `curve.nonfinite` lists backward passes whose loss was not finite. The observer adds the *cause*, which is
-the operation that made the value. It also reports two endings that no curve shows: a NaN crashes the program, or a
-guard skips every `backward()` from some step on. Where an update does apply a NaN, the finding of `nonfinite-grad`
-hides this one.
+losses, and `curve.nonfinite` lists the latest backward passes whose loss was not finite. The observer adds the *cause*,
+which is the operation that made the value. The observer also reports two endings that no curve shows: a NaN crashes the
+program, or a guard skips every `backward()` from some step on. Most other faults of a model hide this finding, as
+`nonfinite-grad` does where an update applies a NaN.
 
 The engine calls the `@on` methods as the program runs, and `verdicts` at each *review*, when it collects the *drafts*,
 or findings in the making. A pass's `owners` are the optimizers of the tensors that it reaches, with `None` for tensors
-that are updated by hand. A *cohort* is the ledger's record of parameters that share one history.
+that are updated by hand, for which its `hand_model` stands. A *cohort* is the ledger's record of parameters that share
+one history.
 """
 
 from __future__ import annotations
@@ -38,7 +39,9 @@ _LEAST_HANDLED_SHARE = 1 / 3
 _STREAK = 10
 """A run whose last losses, this many, are all NaN or infinite gets a warning too."""
 _FEWEST_SKIPPED_AT_END = 10
-"""A run must end with this many forward passes that had no `backward()` before that is reported."""
+_LEAST_SKIPPED_SHARE = 1 / 4
+"""The last forward passes, which had no `backward()`, are reported if they come to this many, and to this share of the
+number of backward passes."""
 _MIN_COUNT_LIVE = 20
 """After this many such losses the finding is shown without waiting for the end of the run."""
 _MOST_CAUSES = 256
@@ -126,7 +129,8 @@ class NonfiniteLoss(Rule):
     @on(NonfiniteCrash, LossesSkipped)
     def ended(self, event: NonfiniteCrash | LossesSkipped) -> None:
         """Note a crash, or skipped passes at the end if they are a sizeable part of the run."""
-        if isinstance(event, NonfiniteCrash) or event.passes >= max(_FEWEST_SKIPPED_AT_END, self.ledger.backwards / 4):
+        fewest = max(_FEWEST_SKIPPED_AT_END, _LEAST_SKIPPED_SHARE * self.ledger.backwards)
+        if isinstance(event, NonfiniteCrash) or event.passes >= fewest:
             self._ending = event
             self._passes_at_ending = self.ledger.backwards
 
@@ -155,6 +159,7 @@ class NonfiniteLoss(Rule):
         is_frequent = _is_frequent(curve, is_handled)
         if is_handled and not is_frequent:
             return None
+        # A search for a learning rate, or a sweep in which other trials learn, is expected to blow up at times.
         is_trial = curves.is_lr_search(self.ledger.updates_of(curve)) or curves.is_one_trial(self.ledger, curve)
         is_expected = is_trial and math.isfinite(series.first[0])
         kinds = {"NaN" if math.isnan(backward.loss or 0.0) else "infinite" for backward in passes}
