@@ -63,7 +63,7 @@ class UnsavedParam(Rule):
         only a part is saved gets a note, and one that is left out beside another gets nothing.
     """
     evidence = """
-        What the last save holds.
+        What this save holds.
     """
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
@@ -146,13 +146,13 @@ class UnsavedParam(Rule):
         """Describe a save that holds untrained weights, only frozen ones, or none at all."""
         draft = self._draft(save, trained, f"no saved file holds the trained values of {TENSOR_NAMES}")
         if save.untrained:
-            draft.evidence = f"the last save holds `{save.untrained[0].name}` as it was before training"
+            draft.evidence = f"this save holds `{save.untrained[0].name}` as it was before training"
             draft.help = "save the model that the optimizer trains, or make the copy after training"
         else:
             content = (
                 "no tensor" if save.is_empty_state else f"only tensors that were not trained, {save.frozen:,} in all"
             )
-            draft.evidence = f"the last save holds {content}"
+            draft.evidence = f"this save holds {content}"
             draft.help = "print the keys of what is saved, and check each filter on the way; one may be applied twice"
         return draft
 
