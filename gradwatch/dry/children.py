@@ -1,7 +1,7 @@
 """This module passes a dry run's view of the files on to the child processes that the program starts.
 
 A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
-The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes most writes (see
 `view.py`). `entering.py` installs `Children` in each of its processes.
 
 A Python child enters the view from a `sitecustomize` module in the scratch folder (see `python_path.py`). `PYTHONPATH`

@@ -1,7 +1,7 @@
 """This module puts the current process inside a dry run's view of the files, until the process ends.
 
 A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
-The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes most writes (see
 `view.py`).
 
 The dry run's first process calls `enter`. Its Python descendants come in through `enter_at_start`. If a descendant's

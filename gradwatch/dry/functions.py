@@ -1,12 +1,15 @@
 """This module replaces the file functions of `os` and `io` by ones that work in a dry run's view of the files.
 
 A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
-The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes most writes (see
 `view.py`). `entering.py` installs `Functions` in each of its processes.
 
 Each replacement looks its path up in the view, and gets an `Entry`, whose `status` is `None` if nothing is there. It
 then works on the scratch copy or on the real file, as the view says. `pathlib`, `shutil`, `tempfile`, `glob`, NumPy and
-the import system are all built on these functions.
+the import system are all built on these functions. `natives.py` covers known functions that open paths in native code.
+
+New folders, and some new files or copies of them, are put on the real disk, where native code can find them. The view
+marks them, and the parent process removes them after the run.
 """
 
 from __future__ import annotations
@@ -45,7 +48,8 @@ class Functions:
     def install(self) -> None:
         """Replace the functions in every loaded module.
 
-        A row of the table has some names in `os`, their replacement, and the parameters that are paths.
+        A row of the table has some names in `os`, their replacement, and the parameters that are paths, which an
+        `OSError` is to show as the program gave them.
         """
         path = ("path",)
         pair = ("src", "dst")
@@ -154,7 +158,8 @@ class Functions:
         try:
             return real.open_descriptor(disk_path, flags, mode)
         except FileExistsError:
-            if entry.status is None and not self.view.is_in_new_folder(entry.path):  # someone else was quicker
+            # `path_for_creating` may have marked the path for removal, but the file there now is someone else's.
+            if entry.status is None and not self.view.is_in_new_folder(entry.path):
                 self.view.scratch.cancel_removal(entry.path)
             raise
 

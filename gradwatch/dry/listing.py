@@ -1,7 +1,7 @@
 """This module imitates the results of `os.scandir`, for a folder whose content a dry run has changed.
 
 A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
-The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes most writes (see
 `view.py`). The replacement of `os.scandir` in `functions.py` lists the names in that view, and wraps them in these
 classes.
 """

@@ -1,7 +1,7 @@
 """This module finds out what a path names in a dry run: the real file, a copy in the scratch folder, or nothing.
 
 A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
-The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes most writes (see
 `view.py`).
 
 `locate` follows the path one name at a time, links included, as the kernel does. It changes nothing. The module `real`

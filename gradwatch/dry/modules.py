@@ -1,7 +1,7 @@
 """This module makes `import` work in a dry run's view of the files.
 
 A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
-The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes most writes (see
 `view.py`). A *substituted* file has other content there from the start, such as an old commit's.
 
 The import system finds its files through built-in functions such as `stat` and `listdir`, which `functions.py` replaces

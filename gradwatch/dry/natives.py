@@ -1,7 +1,7 @@
 """This module redirects library functions that open a path in native code, such as `torch.save`, in a dry run.
 
 A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
-The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes most writes (see
 `view.py`).
 
 Native code does not call Python's `open`, so it would miss the view. Each such function is wrapped to get the path that

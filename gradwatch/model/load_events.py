@@ -52,7 +52,7 @@ class PartialLoad(NamedTuple):
     unused_keys: Mapping[str, Size]
     """These are the unexpected keys, or where there are none, the keys of any checkpoint that no module had taken."""
     unused_samples: SamplesByShape
-    """These are samples of the tensors under those keys."""
+    """These are samples of the tensors under the unexpected keys, or where there are none, of all the checkpoints."""
 
 
 @dataclass

@@ -1,12 +1,18 @@
 """This module describes, for `gradwatch compare`, the first point at which two recorded runs, A and B, differ.
 
 `judge.py` decides that they differ, and calls the `in_...` function for the stage of the step: the weights, the forward
-pass, the loss, the gradient or the update. Each returns a `Difference` that names the tensors or the module, says what
-the difference looks like (its `likeness`, such as a constant factor), and gives the source lines in both runs.
+pass, the loss, the gradient or the update. Another is for tensors that only one run has. Each returns a `Difference`
+that names the tensors or the module, says what the difference looks like (its `likeness`, such as a constant factor),
+and gives the source lines in both runs.
 
 A record holds no tensors, only a *sketch* of each: a short random projection whose norms and distances estimate the
 tensor's. A *row* is the index of a tensor that both runs have, and `distances` holds how far apart each one is and may
 be. `ours` is A's value and `theirs` is B's, and `labels` are the runs' names.
+
+A difference's `size` is the relative distance between the two values. Its `factor`, in local variables `multiple`, is
+set only if B's value is a constant times A's. Its `ratio` compares just their norms, so that the report can say "40
+times larger" in place of a huge percentage. For a module's input or output, the ratio is known only from a positive
+factor.
 """
 
 from __future__ import annotations
@@ -115,7 +121,7 @@ def in_weights(pair: StepPair, distances: TensorDistances, is_start: bool) -> Di
     return _of_tensors(pair, "weights", "the values of", rows, distances, **about)
 
 
-def in_tensors(pair: StepPair, infos: list[fmt.TensorInfo], side: int) -> Difference:
+def in_unmatched_tensors(pair: StepPair, infos: list[fmt.TensorInfo], side: int) -> Difference:
     """Describe tensors that one run trains and the other does not have. `side` is 0 if A trains them, else 1."""
     shape = "x".join(map(str, infos[0].shape)) or "scalar"
     return Difference(
@@ -148,7 +154,8 @@ def in_forward(
 ) -> Difference:
     """Describe a module's input or output that differs, after `calls` module calls that agreed.
 
-    Its stage is `data` for an input from outside the model, `loss` for a scalar output, and otherwise `forward`.
+    Its stage is `data` for an input from outside the model, `loss` for any scalar output (which is taken for a loss),
+    and otherwise `forward`.
     """
     ours, theirs = values.calls
     stage: Stage = "data" if values.is_data else "forward"
@@ -230,7 +237,8 @@ def in_loss(
 ) -> Difference:
     """Describe a loss that differs by the relative `size`, and name the summand (*term*) that differs if there is one.
 
-    `distances` are those of the gradients. A constant factor is reported only if the gradients show it too.
+    Both runs must have a loss. `distances` are those of the gradients. A constant factor is reported only if the
+    gradients show it too.
     """
     our_loss, their_loss = (update.loss or 0.0 for update in pair.updates)
     has_gradient = distances.scale > 0

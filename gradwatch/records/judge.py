@@ -186,7 +186,7 @@ class Judge:
             self.evaluations_and_saves.are_tensors_matched = False
         elif any(trained_unmatched) and not self.unmatched:
             side = 0 if trained_unmatched[0] else 1
-            return differences.in_tensors(pair, trained_unmatched[side], side)
+            return differences.in_unmatched_tensors(pair, trained_unmatched[side], side)
         return self._averages.judge(pair, match)
 
     def _judge_update(self, pair: StepPair) -> Difference | None:

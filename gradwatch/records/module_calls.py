@@ -36,7 +36,7 @@ class LoadedCall:
     parent: LoadedCall | None = None
     """This is the call that made this one. It is `None` for an outermost call. DDP and DataParallel do not count."""
     times: dict[Side, int] = field(default_factory=dict)
-    """These numbers put its entry (`inputs`) and its exit (`outputs`) in order among all calls of the step."""
+    """These numbers put its entry (`inputs`) and its exit (`outputs`) in order among its rank's calls in the step."""
 
 
 class LoadedValue(NamedTuple):
@@ -87,10 +87,11 @@ def paired_modules(
     """Yield the calls of each module of run A, with those of its counterpart in run B.
 
     `renamed` gives B's name for each of A's modules that holds a matched tensor, and that settles it. The others are
-    paired by name and class, then by less and less of those.
+    paired by name and class, then by less and less of those. Modules that no key tells apart are paired last, by class
+    and in the order of their calls.
     """
     ours, theirs = _calls_by_module(a), _calls_by_module(b)
-    # The keys that start with 0 or 1 are of modules without a matched tensor, and pair with nothing.
+    # Modules without a matched tensor get keys that start with 0 in A and 1 in B, which leaves them to later rounds.
     our_keys = [(renamed[name], enabled) if name in renamed else (0, name, enabled) for name, enabled in ours]
     our_key_set = set(our_keys)
     keys: list[tuple[Sequence[Hashable], Sequence[Hashable]]] = [
@@ -106,7 +107,7 @@ def paired_modules(
 
 
 def _module_key(call: LoadedCall, key_of: Callable[[fmt.ModuleInfo], Hashable]) -> Hashable:
-    """Add to a key what paired modules must always share: the grad mode, and the last axis of the first output."""
+    """Add to one of the `_MODULE_KEYS` what must agree too: the grad mode, and the last axis of the first output."""
     return key_of(call.info), call.raw.grad_enabled, tuple(last_axis(value.shape) for value in call.raw.outputs[:1])
 
 

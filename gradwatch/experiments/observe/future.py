@@ -49,7 +49,8 @@ def measure(
 ) -> FutureTested:
     """Test one position, and if it leaks, find the operations that let it. Raise `CannotRun` if none can be tested.
 
-    `trained` has the gradients of the real loss, which show the labels that count.
+    The first of the `alignments` has a shift of at least 1. `trained` has the gradients of the real loss, which show
+    the labels that count.
     """
     first = alignments[0]
     alignments = [
@@ -83,7 +84,7 @@ def measure(
     result = FutureTested(graph, position, len(measured), leaking, statistics.median(measured))
     if not leaking:
         return result
-    crossings = Crossings(graph, first.input_length, range(position + max(first.shift, 1)), is_time=True)
+    crossings = Crossings(graph, first.input_length, range(position + first.shift), is_time=True)
     passes.run(start_grads, crossings)
     is_pooled = not any(share > _NOISE for share in shares(passes.run(start_grads, _WithoutPooled(graph, first))))
     return result._replace(is_pooled=is_pooled, crossings=tuple(crossings.found))
@@ -94,7 +95,8 @@ def _choose_position(
 ) -> tuple[int, list[int]]:
     """Return the usable position nearest to this fraction of the length, and the sequences that can be tested there.
 
-    Those are trained there on their next token, which differs from the token before it.
+    Those are trained there on their next token, which differs from the token before it. A repeated token would be
+    in plain sight at an earlier position.
     """
     first = alignments[0]
     labels = first.term.op.labels
@@ -112,7 +114,7 @@ def _choose_position(
             if is_trained is not None and not is_trained[label_index]:
                 continue
             label = label_values[label_index]
-            previous_token = tokens[first.token_at(sequence, max(position + first.shift - 1, 0))]
+            previous_token = tokens[first.token_at(sequence, position + first.shift - 1)]
             if label == tokens[token_index] and label not in (ignored, previous_token):
                 sequences.append(sequence)
         if sequences:
@@ -157,19 +159,23 @@ def _is_sampled_latent(total: Op) -> bool:
 
 
 class _WithoutPooled:
-    """This visitor stops the gradient at each sampled latent, and at each vector for a whole sequence or batch.
+    """This visitor stops the gradient at whatever may sum up a sequence.
 
-    If the leak is then gone, the model is an autoencoder of some kind, which is meant to see its whole input.
+    That is a vector for a whole sequence or batch, the last states of a recurrent layer, a slice of a few *slots* (at
+    most a quarter of the positions), or a sampled latent. If the leak is then gone, the model may be an autoencoder,
+    which is meant to see its whole input. A mistaken mean over the sequence looks the same, so the rule still gives a
+    note.
     """
 
     def __init__(self, graph: PassGraph, match: Alignment) -> None:
         counts: Counter[object] = Counter()
         for op in graph.ops:
             counts[op.name, op.shape] += len(op.shapes) if op.name == "Unbind" else 1
-        # A loop over time has such vectors too, but one for each position.
+        # A loop over time has such vectors too, but one for each position, or nearly so.
         rare = (op for op in graph.ops if counts[op.name, op.shape] < max(match.input_length - 2, 2))
         vectors = (op for op in rare if losses.is_pooled(op.shape, match.sequences) or len(squeezed(op.shape)) == 1)
         self._pooled = {op for op in vectors if not op.is_recurrent}
+        # A recurrent layer stacks its outputs by position, and its last states by layer, which makes a shorter stack.
         last_states = (op for op in graph.named("Stack") if op.is_recurrent and len(op.inputs) < match.input_length)
         width = match.tokens.embedding.shape[-1] if match.tokens.embedding else 0
         slot_shapes = {

@@ -6,7 +6,8 @@ loop over the first axis that keeps just those rows. It is reported only if ever
 there are at least two.
 
 The engine calls the `@on` methods as the program runs. An `Op` is a node of the graph, and its `order` is its sequence
-number. A *draft* is a finding in the making.
+number. A *draft* is a finding in the making. `GraphFindings` keeps its `count` of batches, and the leaves of their
+graphs as `related`.
 """
 
 from __future__ import annotations
@@ -115,7 +116,8 @@ class UnusedSamples(Rule):
         """Judge one batch. Excuse a pick if another pass of the same step trains its tensors on all the rows."""
         self._judge(event)
         step, leaves = self._latest_fully_trained
-        for draft, picked in self._picked.items():  # one term of an update may be for one row, as a boundary's is
+        # One of an update's losses may rightly be for one row, such as that for an equation's boundary condition.
+        for draft, picked in self._picked.items():
             if picked.step == step and draft.related <= leaves:
                 self._excuse(picked)
 
@@ -168,7 +170,10 @@ def _first_row(size: int, kept: set[int]) -> int:
 
 
 def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:
-    """Yield each index into a first axis, with the size of that axis and the rows that it keeps."""
+    """Yield each index into a first axis, with the size of that axis and the rows that it keeps.
+
+    The graph does not record a slice's step, so its rows are taken to be consecutive. `out[::2]` thus explains nothing.
+    """
     for op in graph.named("Select", "Slice", "Unbind"):
         shape = op.input_shapes[0]
         if not shape or op.attributes["dim"] % len(shape) != 0:
@@ -189,8 +194,9 @@ def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:
 def _is_surely_a_mistake(graph: PassGraph, pick: Op, kept: set[int]) -> bool:
     """Return whether a pick keeps one row of a batch, and the other rows serve no purpose.
 
-    With three axes or more, the first may be time. The pick then counts only after a layer that mixes the positions,
-    since every position would get a gradient through that.
+    With three axes or more, the first may be time. The pick then counts only after a layer that mixes the positions.
+    Through that, a pick in time would have left a gradient on other positions too, so this one must be in the batch. An
+    `Op` has a `module` only if a recurrent or an attention layer ran it.
     """
     has_sequence_layer = any(
         op.is_recurrent or op.module or "Softmax" in op.name or "Attention" in op.name for op in below([pick])

@@ -21,7 +21,7 @@ from gradwatch.observe.patching import Function, Patches, drop_own_frame, stand_
 
 _pending_indices = WeakTable[Any, dict[int, Any]]()
 """For each iterator, this holds the sampler's indices of the batches that have not come out yet, by the number of the
-worker's task that fetches them."""
+worker's task that fetches them. Without workers there is one such batch at a time, under the number 0."""
 
 
 def _wrap_next_index(original: Function) -> Function:
@@ -57,7 +57,7 @@ def _wrap_next(original: Function) -> Function:
     return next_batch
 
 
-@unseen
+@unseen  # by `torch.compile`
 def _fetched(iterator: Any, data: object, frame: FrameType, error: BaseException | None) -> None:
     """Report a batch, or the end of the loader. Its indices are `None` for an iterable data set, or if they cannot be
     told.

@@ -49,7 +49,8 @@ class LoadedWeights:
         """These are the parameters of every module that was loaded."""
         self._partial_loads: list[tuple[weakref.ref[nn.Module], PartialLoad]] = []
         self._unused_keys: dict[str, Size] = {}
-        """These are the names and shapes of the checkpoints' tensors that no module has taken so far."""
+        """These are the checkpoints' keys that have filled no parameter so far, with their tensors' shapes. Equal keys
+        of several checkpoints share one entry."""
 
     def checkpoint_read(self, content: dict[Any, Any], site: Site) -> None:
         """Sample what `torch.load` has just returned."""
@@ -98,6 +99,7 @@ class LoadedWeights:
                 value for dictionary in _nested_dicts(left_over) for value in dict.values(dictionary)
             )
         else:  # the program may have filtered the checkpoint's keys before the load
+            # Samples are not filed by key, so all of them stand in, with those of checkpoints that are read later.
             keys, samples = dict(self._unused_keys), self.checkpoints.samples
         first_keys = (unexpected[0], missing[0]) if unexpected and missing else None
         load = PartialLoad(site, skipped, len(parameters), first_keys, keys, samples)
@@ -174,7 +176,8 @@ def _nested_dicts(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[di
 
 
 def _parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
-    """Do what `named_parameters()` does, without running the program's code."""
+    """Return the parameters by name, without running the program's code. As in a `state_dict`, a tied one is there
+    under each of its names. Lazy ones are left out."""
     own, children = private.own_parameters(module), private.own_children(module)
     parameters = {prefix + name: x for name, x in own.items() if x is not None and not nn.parameter.is_lazy(x)}
     for name, child in children.items():

@@ -36,7 +36,7 @@ class _Loss:
     """This is the loss of one `backward()` line."""
 
     count: int
-    """This is the largest number of sums with such a term that it has had, up to `_MOST_TERMS`."""
+    """This is the most sums that it has had in which an operand lacks a gradient, up to `_MOST_TERMS`."""
     since: Moment
     """This marks the step at which it first had that many."""
     owners: set[Optimizer | None]
@@ -45,6 +45,8 @@ class _Loss:
 
 
 class Terms(Probe):
+    """This probe counts the sums with a constant in the loss's *linear part*: its final sums, means and scalings."""
+
     active_on = (Trigger.NEW_GRAPH,)
     needed_by_rules = ("constant-term",)
 
@@ -64,6 +66,7 @@ class Terms(Probe):
             self._losses[site] = _Loss(count, self.observer.now(), running.state.owners)
             self._ask()
         elif Purpose.TERMS not in self._tracing.wanted():  # the request has run out, or was refused
+            # `Tracing` delivers what it has recorded by itself. A line is traced again only if it gains a further term.
             for other in self._losses.values():
                 other.passes_left = 0
             self.stop_keeping_active()

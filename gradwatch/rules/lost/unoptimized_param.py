@@ -106,7 +106,8 @@ class UnoptimizedParam(Rule):
     def _copies_of_trained(self, leaves: list[Leaf]) -> set[Leaf]:
         """Return the leaves of networks that started with the very values of trained tensors, as a target network does.
 
-        `first_digest` is a hash of those values. A leaf in a plain container never counts as a copy.
+        `first_digest` is a hash of those values, or `None` for constant ones, which show nothing. A leaf in a plain
+        container never counts as a copy.
         """
         trained = leaves_in(cohort for cohort in self.ledger.cohorts() if cohort.counts.updates)
         trained_digests = {leaf.first_digest for leaf in trained}
@@ -171,8 +172,9 @@ class UnoptimizedParam(Rule):
         first = cohorts[0]
         backward = first.latest.backward
         assert backward and backward.source.update
-        step = first.step + 1  # the first step without an update
-        steps = max(backward.source.update.step - first.step, new.steps)
+        last_trained = first.step  # a cohort's `step` stands still once nothing updates it
+        step = last_trained + 1
+        steps = max(backward.source.update.step - last_trained, new.steps)
         # To go on with only a small part of the model is a way to fine-tune, so losing most of it is a note.
         keeps_most = 2 * sum(leaf.size for leaf in leaves) < sum(leaf.size for leaf in old.leaves)
         not_given = "the new one is not given it" + (": a group is empty" if new.has_empty_group else "")
@@ -182,7 +184,7 @@ class UnoptimizedParam(Rule):
             "give the new optimizer a fresh list of the parameters, or freeze what is to stay fixed",
             step,
             [
-                TraceLine("update", "the first optimizer trains it", old.last_step, step - 1),
+                TraceLine("update", "the first optimizer trains it", old.last_step, last_trained),
                 TraceLine("optimizer", not_given, new.made_at),
                 TraceLine("backward", "it still gets a gradient", backward.site, step),
             ],
@@ -230,7 +232,11 @@ def _repair(leaf: Leaf, update: Update) -> tuple[str, fixes.Fix]:
 
 
 def _network(leaf: Leaf) -> str:
-    """Name the leaf's network: `target` for `target.weight`, and `agent.target` for `agent.target.head.weight`."""
+    """Guess the leaf's network: `target` for `target.head.weight`, and `agent.target` for `agent.target.head.weight`.
+
+    The last two parts of a name are taken for a layer and its tensor, so the second part counts only if two more follow
+    it.
+    """
     parts = leaf.name.split(".")
     return ".".join(parts[: 2 if len(parts) > 3 else 1])
 

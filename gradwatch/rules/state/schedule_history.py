@@ -21,7 +21,8 @@ LOW_LRS = (0.11, 0.011, 0.001)
 """These are shares of the highest learning rate so far: about a tenth, a hundredth and a thousandth. The first two are
 a little higher, so that an `lr` of exactly a tenth or a hundredth lies under them."""
 _UPDATES_TO_LAST = 2
-"""A change has lasted after this many updates. An `lr` that another scheduler overwrites still reaches one."""
+"""A new `lr` counts as kept if it is still in use this many updates after the scheduler's step. One is too few, since
+another scheduler that is stepped on every batch may overwrite the `lr` only after the first update."""
 
 
 @dataclass(slots=True)
@@ -83,16 +84,21 @@ class Updates:
 
 @dataclass(slots=True)
 class Changes:
-    """This tells whether the scheduler's changes of the `lr` reach the updates, or something else overwrites them."""
+    """This tells whether the scheduler's changes of the `lr` reach the updates, or something else overwrites them.
+
+    A change is *pending* until the updates settle it. It is undone if one of them uses the old `lr` again. It is kept
+    if the new `lr` is in use after `_UPDATES_TO_LAST` updates, or when the next change comes.
+    """
 
     kept: int = 0
-    """This counts the changes that the updates went on to use."""
+    """This counts the changes that the updates went on to use, if only in a group with a lower `lr`. Such a change
+    counts as undone too."""
     undone: int = 0
     """This counts the changes after which the updates went on at the `lr` of before."""
     undone_at: Site | None = None
     """This is the step of another scheduler, which may be what undoes them."""
-    replaced_lr: float | None = None
-    """This is the `lr` from before the latest change, until the updates have shown whether the change lasts."""
+    lr_before_pending: float | None = None
+    """This is the `lr` from before the pending change, or `None` if no change is pending."""
     undone_lrs: list[float] | None = None
     """These were the learning rates of all the groups when a change was last undone."""
 
@@ -119,9 +125,10 @@ class ScheduleHistory:
     replacement: Replacement | None = None
     ended_at: int = 0
     """This is the first update after the `lr` had fallen to next to nothing, or the scheduler reached its length. It is
-    0 until then."""
+    0 until then, and stays as it is if the `lr` climbs again."""
     remade: int = 0
-    """The same line has made this many schedulers before it, none of which lasted long enough to change the `lr`."""
+    """The same line has made this many schedulers before it that were stepped at most once, never changed the `lr`, and
+    were followed by one that began at the same `lr`."""
     passes: int = 0
     """This counts the backward passes from its making to the latest update."""
 
@@ -206,9 +213,9 @@ class ScheduleHistories:
         lr_before = last_set if is_repeated else optimizer.lr
         if event.lr is not None and event.lr != lr_before:
             steps.changes += 1
-            if changes.replaced_lr is not None and not is_repeated and optimizer.lr == last_set:
+            if changes.lr_before_pending is not None and not is_repeated and optimizer.lr == last_set:
                 changes.kept += 1  # the latest update used the previous change
-            changes.replaced_lr = optimizer.lr if event.lr != optimizer.lr else None
+            changes.lr_before_pending = optimizer.lr if event.lr != optimizer.lr else None
             if is_repeated and optimizer.stepped_after < event.passes:
                 history.replacement = self._find_replacement(history)
         is_past_length = event.scheduler.length and steps.position >= event.scheduler.length
@@ -229,20 +236,20 @@ class ScheduleHistories:
             history.replacement = None
             changes = history.changes
             has_lasted = history.updates.count >= history.steps.last_after + _UPDATES_TO_LAST
-            if lr == changes.replaced_lr:
+            if lr == changes.lr_before_pending:
                 if changes.undone_lrs not in (None, event.lrs):  # the schedule does reach the groups with a lower `lr`
                     changes.kept += 1
                 changes.undone += 1
                 changes.undone_lrs = event.lrs
-                changes.replaced_lr = None
-            elif changes.replaced_lr is not None and has_lasted:
+                changes.lr_before_pending = None
+            elif changes.lr_before_pending is not None and has_lasted:
                 changes.kept += lr == history.steps.lr
-                changes.replaced_lr = None
+                changes.lr_before_pending = None
 
     def _lr_loaded(self, event: ev.LrLoaded) -> None:
         """Going back to a checkpoint takes the `lr` back too, which undoes no scheduler's work."""
         for history in self._history_of(event.optimizer).schedules.values():
-            history.changes.replaced_lr = None
+            history.changes.lr_before_pending = None
 
     def _dropped(self, event: ev.SchedulerDropped | ev.OptimizerDropped) -> None:
         if isinstance(event, ev.SchedulerDropped):
