@@ -166,3 +166,22 @@ def test_one_of_two_optimizers_is_left_out(run):
     """
     finding = run(FIRST_RUN, WEIGHTS, BUILD, OPTIMIZER, SCHEDULE, program).only("partial-resume")
     assert finding.location.source.startswith("second =")
+
+
+def test_looking_at_a_checkpoint_runs_no_method_of_its_keys(run, capsys):
+    program = """
+        class Key:
+            def __str__(self):
+                print("the program's own code")
+                return "weight"
+        import sys, types
+        sys.modules["keys_of_a_checkpoint"] = types.SimpleNamespace(Key=Key)
+        Key.__module__ = "keys_of_a_checkpoint"
+        file = io.BytesIO()
+        torch.save({Key(): torch.ones(2)}, file)
+        file.seek(0)
+        loaded = torch.load(file, weights_only=False)
+        del sys.modules["keys_of_a_checkpoint"]
+    """
+    assert len(run(FIRST_RUN, program).variables["loaded"]) == 1
+    assert capsys.readouterr().out == ""

@@ -121,10 +121,13 @@ class LoadedWeights:
 def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
     """Return whether what `torch.load` gave holds an optimizer's state, or a module's."""
     dictionaries = _nested_dicts(content) if isinstance(content, dict) else ()
-    return any(
-        saved_size(dictionary) or any(str(key).endswith("weight") for key in islice(dictionary, _MOST_ENTRIES))
-        for dictionary in dictionaries
-    )
+    return any(saved_size(dictionary) or _has_weight_key(dictionary) for dictionary in dictionaries)
+
+
+def _has_weight_key(dictionary: dict[Any, Any]) -> bool:
+    """Return whether a key ends in "weight", without running a method of the program's own classes."""
+    keys = islice(dict.keys(dictionary), _MOST_ENTRIES)
+    return any(type(key) is str and key.endswith("weight") for key in keys)
 
 
 def may_hide_weights(content: object, is_sampled: bool) -> bool:
