@@ -62,7 +62,7 @@ class Terms(Probe):
         sums = tuple(map(node_id, graph.sums_with_constant(roots)))
         count = min(len(sums), _MOST_TERMS)
         is_new = Trigger.NEW_GRAPH in self.observer.probes.pass_triggers and count > (loss.count if loss else 0)
-        if is_new and len(self._losses) < _MOST_SITES:
+        if is_new and (loss or len(self._losses) < _MOST_SITES):
             self._losses[site] = _Loss(count, self.observer.now(), running.state.owners)
             self._ask()
         elif Purpose.TERMS not in self._tracing.wanted():  # the request has run out, or was refused
