@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _MOST_NEAR_LOSS = 256
 _DEPTH_NEAR_LOSS = 10
 """This many operations lead from a loss function to the last layer's weight, with casts and reshapes between."""
-_AXES = ("dim", "dim0", "dim1", "dims", "start", "index")
+_AXES = ("dim", "dim0", "dim1", "dims", "start", "step", "index")
 _ATTRIBUTES = (*_AXES, "reduction", "ignore_index", "exponent", "alpha", "is_causal", "bidirectional")
 _MODULES = (nn.MultiheadAttention, nn.LSTM, nn.GRU, nn.RNN)
 

@@ -49,8 +49,8 @@ def _needs():
 
 def check(run, *parts):
     report = run(SET_UP, *parts, experiments=True).report
-    warnings = [one for one in report.findings if one.rule in EXPERIMENTS and one.severity != "note"]
-    return warnings, {one.rule: one.outcome for one in report.experiments}
+    warnings = [finding for finding in report.findings if finding.rule in EXPERIMENTS and finding.severity != "note"]
+    return warnings, {experiment.rule: experiment.outcome for experiment in report.experiments}
 
 
 @pytest.mark.parametrize("batch", [6, 8])
@@ -309,7 +309,9 @@ def test_a_plain_watch_runs_none_of_the_programs_code_until_it_has_ended(run, ca
     printed, state = capsys.readouterr().out, torch.get_rng_state()
     outcome = run(SET_UP, SIDE_EFFECTS, experiments=True)
     *on_the_graph, backward = outcome.report.experiments
-    assert [(one.outcome, "`gradwatch check`" in one.detail) for one in on_the_graph] == [("skipped", True)] * 3
+    assert [(experiment.outcome, "`gradwatch check`" in experiment.detail) for experiment in on_the_graph] == [
+        ("skipped", True)
+    ] * 3
     assert backward.outcome == "passed"
     assert capsys.readouterr().out == printed and torch.equal(state, torch.get_rng_state())
     torch.testing.assert_close(outcome.variables["net"].state_dict(), plain["net"].state_dict(), rtol=0, atol=0)
@@ -352,7 +354,7 @@ def test_a_saved_tensor_whose_memory_is_away_is_not_read(run):
         train(offloaded)
     """
     report = run(SET_UP, program, experiments=True).report
-    assert all("freed the memory" in one.detail for one in report.experiments[:3])
+    assert all("freed the memory" in experiment.detail for experiment in report.experiments[:3])
 
 
 @pytest.mark.parametrize(
@@ -365,7 +367,9 @@ def test_a_saved_tensor_whose_memory_is_away_is_not_read(run):
 )
 def test_an_unsafe_experiment_is_skipped_with_its_reason(run, lines, reason):
     report = run(SET_UP, lines, experiments=True).report
-    assert [(one.outcome, reason in one.detail) for one in report.experiments[:3]] == [("skipped", True)] * 3
+    assert [(experiment.outcome, reason in experiment.detail) for experiment in report.experiments[:3]] == [
+        ("skipped", True)
+    ] * 3
 
 
 def test_a_frozen_embedding_does_not_hide_a_leak(run):
@@ -382,11 +386,22 @@ def test_one_batch_whose_sizes_agree_by_chance_is_no_failure(run):
 
 def test_a_plain_watch_runs_none(run):
     report = run(SET_UP, custom("a * b", "g * a, g * b"), "train(lambda: lm(layer))", thorough=True).report
-    assert report.experiments == [] and not {one.rule for one in report.findings} & set(EXPERIMENTS)
+    assert report.experiments == [] and not {finding.rule for finding in report.findings} & set(EXPERIMENTS)
 
 
 def test_the_example_leaks_and_its_repair_passes(run):
     text = (Path(__file__).parents[2] / "examples" / "leaky_mask.py").read_text("utf-8").replace("201", "11")
     assert "scaled_dot_product_attention" in run(text, experiments=True).only("leaked-label").location.source
     report = run(text.replace("diagonal=1", "diagonal=0"), experiments=True).report
-    assert not report.findings and [one.outcome for one in report.experiments] == ["passed"] * 3 + ["skipped"]
+    assert not report.findings and [experiment.outcome for experiment in report.experiments] == ["passed"] * 3 + [
+        "skipped"
+    ]
+
+
+@pytest.mark.parametrize(("rows", "words"), [(":3", "rows 0 to 2 of"), ("1::2", "rows 1 to 5 in steps of 2 of")])
+def test_a_slice_of_the_batch_is_a_note_that_names_its_rows(run, rows, words):
+    program = f"train(lambda: ce(head(lift(x[:, 0])), y, reduction='none')[{rows}].mean())"
+    [finding] = [
+        found for found in run(SET_UP, program, experiments=True).report.findings if found.rule == "unused-samples"
+    ]
+    assert (finding.severity, finding.message) == ("note", f"only {words} each batch get a gradient")

@@ -141,10 +141,10 @@ class UnusedSamples(Rule):
     def _report(self, graph: PassGraph, op: Op, size: int, kept: set[int]) -> None:
         """Count a pick that keeps these of `size` rows, and give its line the outcome that follows."""
         is_certain = _is_surely_a_mistake(graph, op, kept)
-        which = f"row {min(kept)}" if len(kept) == 1 else f"rows {min(kept)} to {max(kept)}"
+        which, verb = _describe_rows(kept), "gets" if len(kept) == 1 else "get"
         lines = [TraceLine("index", f"this keeps {which} of {op.input_shapes[0]}", op.site)]
         advice = "index the axis that was meant, as in `out[:, -1]`, or average over the whole batch"
-        draft = self._findings.draft(graph, op, f"only {which} of each batch gets a gradient", advice, lines)
+        draft = self._findings.draft(graph, op, f"only {which} of each batch {verb} a gradient", advice, lines)
         draft.evidence = f"{size - len(kept):,} of {size:,} samples get no loss"
         draft.severity = None if is_certain else "note"
         draft.min_count_to_report_at_end = _MIN_COUNT
@@ -164,16 +164,22 @@ class UnusedSamples(Rule):
             self.outcomes.add(graph.site, "skipped", "some rows get no gradient, which may be meant")
 
 
+def _describe_rows(kept: set[int]) -> str:
+    """Name evenly spaced rows, as in "row 0", "rows 0 to 3" or "rows 0 to 6 in steps of 2"."""
+    rows = sorted(kept)
+    if len(rows) == 1:
+        return f"row {rows[0]}"
+    stride = rows[1] - rows[0]
+    return f"rows {rows[0]} to {rows[-1]}" + (f" in steps of {stride}" if stride > 1 else "")
+
+
 def _first_row(size: int, kept: set[int]) -> int:
     """Return the first row that is kept, where -1 is the last of a batch of any size."""
     return -1 if kept == {size - 1} else min(kept)
 
 
 def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:
-    """Yield each index into a first axis, with the size of that axis and the rows that it keeps.
-
-    The graph does not record a slice's step, so its rows are taken to be consecutive. `out[::2]` thus explains nothing.
-    """
+    """Yield each index into a first axis, with the size of that axis and the rows that it keeps."""
     for op in graph.named("Select", "Slice", "Unbind"):
         shape = op.input_shapes[0]
         if not shape or op.attributes["dim"] % len(shape) != 0:
@@ -188,7 +194,8 @@ def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:
                 yield from ((op, size, {row}) for row in (0, size - 1))
         elif 0 < op.shape[0] < size:
             start = (op.attributes.get("start") or 0) % size
-            yield op, size, set(range(start, start + op.shape[0]))
+            stride = op.attributes.get("step") or 1
+            yield op, size, set(range(start, start + stride * op.shape[0], stride))
 
 
 def _is_surely_a_mistake(graph: PassGraph, pick: Op, kept: set[int]) -> bool:
