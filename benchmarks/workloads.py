@@ -161,7 +161,7 @@ def uneven_accumulation():
 
 def gan():
     generator, critic, real = _small_mlp(512), _small_mlp(512), torch.randn(256, 64)
-    optimizers = [torch.optim.Adam(one.parameters(), lr=1e-5) for one in (generator, critic)]
+    optimizers = [torch.optim.Adam(network.parameters(), lr=1e-5) for network in (generator, critic)]
     softplus = nn.functional.softplus
 
     def critic_loss():
@@ -175,7 +175,9 @@ def gan():
 def clients():
     """Federated learning: 100 small models, each with its own optimizer, take turns at random."""
     models, rng = [_small_mlp() for _ in range(100)], random.Random(0)
-    steps = [_regression(one, torch.randn(32, 64), torch.optim.Adam(one.parameters(), lr=1e-5))[0] for one in models]
+    steps = [
+        _regression(model, torch.randn(32, 64), torch.optim.Adam(model.parameters(), lr=1e-5))[0] for model in models
+    ]
     return lambda: rng.choice(steps)(), None, None
 
 

@@ -49,14 +49,14 @@ def part(module):
 
 @pytest.mark.parametrize("name", sorted(set(map(part, MODULES))))
 def test_imports_run_one_way(name):
-    used = {part(one) for module, path in MODULES.items() if part(module) == name for one in imports(path)}
+    used = {part(imported) for module, path in MODULES.items() if part(module) == name for imported in imports(path)}
     assert used & {*MAY_IMPORT, "torch"} <= MAY_IMPORT[name] | {name}
 
 
 @pytest.mark.parametrize("name", ["records", "experiments"])
 def test_only_the_observing_half_knows_torch(name):
     others = [path for module, path in MODULES.items() if part(module) == name and ".observe" not in module]
-    assert others and not {"observe", "torch"} & {part(one) for path in others for one in imports(path)}
+    assert others and not {"observe", "torch"} & {part(imported) for path in others for imported in imports(path)}
 
 
 def test_there_is_no_cycle():

@@ -74,7 +74,7 @@ def merged(tmp_path_factory):
     command = [sys.executable, "-m", "gradwatch", "run", "--quiet", "--json", "run.json", "train.py"]
     environments = [samples.environment(RANK=str(n), LOCAL_RANK=str(n), WORLD_SIZE="2") for n in range(2)]
     ranks = [subprocess.Popen(command, cwd=folder, env=env) for env in environments]
-    assert [one.wait(180) for one in ranks] == [0, 0]
+    assert [rank.wait(180) for rank in ranks] == [0, 0]
     samples.command(folder, "show", "--html", "out.html", "run.rank0.json", "run.rank1.json")
     return (folder / "out.html").read_text(encoding="utf-8")
 
@@ -229,10 +229,13 @@ def test_the_results_of_checks_experiments(see, run):
     report = run(SGD, loop, experiments=True).report
     tab = see(page(report))
     shown = [" ".join(text.split()) for text in tab.locator("#experiments li").all_inner_texts()]
-    assert len({one.outcome for one in report.experiments}) > 1 and len(shown) == len(report.experiments)
-    for one in report.experiments:
-        assert any(text.startswith(f"{one.outcome} {one.rule}: {one.detail.replace('`', '')}") for text in shown)
-        assert one.outcome in report._repr_html_()
+    assert len({experiment.outcome for experiment in report.experiments}) > 1 and len(shown) == len(report.experiments)
+    for experiment in report.experiments:
+        assert any(
+            text.startswith(f"{experiment.outcome} {experiment.rule}: {experiment.detail.replace('`', '')}")
+            for text in shown
+        )
+        assert experiment.outcome in report._repr_html_()
     assert not overflows(tab)
 
 

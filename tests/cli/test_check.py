@@ -70,7 +70,7 @@ def command(tmp_path, monkeypatch):
         line = [sys.executable, "-m", "gradwatch", *words, "--json", "out.json", "train.py"]
         result = subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=120)
         result.report = json.loads((folder / "out.json").read_text())
-        result.outcomes = {one["rule"]: one["outcome"] for one in result.report["experiments"]}
+        result.outcomes = {experiment["rule"]: experiment["outcome"] for experiment in result.report["experiments"]}
         if prelude:
             [[result.starts]] = sqlite3.connect(tmp_path / "starts.db").execute("select count(*) from starts")
         return result
@@ -128,7 +128,10 @@ def test_a_segfault_in_an_experiment_is_a_skip(command, steps):
     checked = command(CRASHING, "check", "--steps", steps)
     assert (checked.returncode, checked.report["complete"]) == (0, True)
     assert checked.report["updates"] == min(int(steps), 12) and checked.stdout.endswith("calls 0\n")
-    assert all(one["outcome"] == "skipped" and "SIGSEGV" in one["detail"] for one in checked.report["experiments"])
+    assert all(
+        experiment["outcome"] == "skipped" and "SIGSEGV" in experiment["detail"]
+        for experiment in checked.report["experiments"]
+    )
 
 
 def test_the_programs_files_are_held_back(command):

@@ -88,7 +88,7 @@ def test_a_run_that_steps_ended_or_that_was_killed_is_judged_as_far_as_it_went(t
     assert command(tmp_path, "run", "--record", "stopped", "--steps", "3", "train.py").returncode == 0
     assert command(tmp_path, "run", "--record", "killed", "train.py").returncode == -9
     results = [gradwatch.compare("whole", name) for name in ("stopped", "killed")]
-    assert [(one.same, one.common, one.runs[1].ending) for one in results] == [
+    assert [(result.same, result.common, result.runs[1].ending) for result in results] == [
         (True, 3, "stopped"),
         (False, 4, "killed"),
     ]

@@ -473,7 +473,7 @@ def repair(script, capfdbinary):
 def test_repair(name, script, capfdbinary):
     rule, *parts = REPAIRS[name]
     script.write_text(version(parts, without="#+"), encoding="utf-8")
-    assert repair(script, capfdbinary).rules in [[one] for one in rule.split()]
+    assert repair(script, capfdbinary).rules in [[name] for name in rule.split()]
     assert script.read_text(encoding="utf-8") == version(parts, without="#-")
     assert programs.run(script).rules == []
 

@@ -55,7 +55,7 @@ def play(script, count=3, reached=None):
 )
 def test_verdicts(script, expected):
     results = play(script).review(is_final=True)
-    assert [(one.rule.name, one.draft.first_step, one.draft.count) for one in results] == expected
+    assert [(result.rule.name, result.draft.first_step, result.draft.count) for result in results] == expected
 
 
 def test_leaves_with_one_history_are_booked_once():
@@ -72,7 +72,7 @@ def test_leaves_with_one_history_are_booked_once():
 
 def test_a_cohort_splits_when_its_members_differ_and_a_probe_is_asked_for():
     runner = play("cbs" * 4, reached=2)
-    assert sorted((len(one.leaves), one.counts.updates) for one in runner.ledger.cohorts) == [(1, 0), (2, 4)]
+    assert sorted((len(cohort.leaves), cohort.counts.updates) for cohort in runner.ledger.cohorts) == [(1, 0), (2, 4)]
     [request] = runner.requests
     assert (request.owner, request.measurement, [leaf.name for leaf in request.leaves]) == (
         "missing-grad",

@@ -145,7 +145,7 @@ def test_an_ordinary_step_never_waits(simulated, kind):
             if step == 100:
                 before = simulated.counters().waits
         waits = simulated.counters().waits - before
-    assert waits <= 8 and not [one for one in watch.report.findings if one.severity != "note"]
+    assert waits <= 8 and not [finding for finding in watch.report.findings if finding.severity != "note"]
     assert {row.clears for row in watch.report.tensors if row.backwards} <= {199, 200}
 
 
@@ -254,4 +254,4 @@ def test_a_captured_backward_with_an_eager_step_is_unchecked_and_not_reused(run,
     monkeypatch.setattr(devices, "is_capturing", devices.is_capturing)
     monkeypatch.setattr(devices, "CAPTURING", [torch.cuda])
     report = run(SGD, program).report
-    assert (report.findings, report.backwards) == ([], 1) and any("device graph" in one for one in report.unchecked)
+    assert (report.findings, report.backwards) == ([], 1) and any("device graph" in text for text in report.unchecked)

@@ -12,8 +12,8 @@ from gradwatch.observe.tracing import lines
 from gradwatch.observe.tracing.forward import RecordingMode
 from gradwatch.observe.tracing.recorder import Recorder
 
-FUNCTIONS = [one for group in get_overridable_functions().values() for one in group]
-WRITTEN_IN_PYTHON = [one for one in FUNCTIONS if isinstance(inspect.unwrap(one), types.FunctionType)]
+FUNCTIONS = [function for group in get_overridable_functions().values() for function in group]
+WRITTEN_IN_PYTHON = [function for function in FUNCTIONS if isinstance(inspect.unwrap(function), types.FunctionType)]
 
 
 def reraise(error):
@@ -74,7 +74,7 @@ def test_every_compiled_function_is_passed_the_very_objects_that_the_mode_got(tr
             return result
 
     args, kwargs, result = (torch.ones(1), object()), {"option": object()}, object()
-    compiled = [one for one in FUNCTIONS if one not in WRITTEN_IN_PYTHON]
+    compiled = [function for function in FUNCTIONS if function not in WRITTEN_IN_PYTHON]
     for function in compiled:
         received = []
         assert trace.__torch_function__(Spy(function), (), args, kwargs) is result

@@ -21,7 +21,10 @@ def test_every_patched_callable_answers_introspection_as_the_original_does(monke
 
     def answers():
         functions = [getattr(owner, name) for owner, name in wrapped]
-        return [[*(ask(one) for ask in QUESTIONS), *(getattr(one, name) for name in ATTRIBUTES)] for one in functions]
+        return [
+            [*(ask(function) for ask in QUESTIONS), *(getattr(function, name) for name in ATTRIBUTES)]
+            for function in functions
+        ]
 
     with gradwatch.watch(quiet=True):
         watched = answers()

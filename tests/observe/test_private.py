@@ -214,7 +214,7 @@ def test_custom_functions_hooks_and_checkpoints_are_recognised():
     layer.register_full_backward_hook(lambda *_: None)
     assert type(layer(leaf()).grad_fn).__name__ == private.MODULE_HOOK_NODE
     layer = nn.Identity()
-    layer.forward = lambda x: frames.extend(one.frame for one in inspect.stack(0)) or x * 2
+    layer.forward = lambda x: frames.extend(info.frame for info in inspect.stack(0)) or x * 2
     torch.utils.checkpoint.checkpoint(layer, leaf(), use_reentrant=True)
     assert sum(map(private.is_reentrant_checkpoint, frames)) == 1
     assert private.MODULE_CALL in [frame.f_code for frame in frames]
@@ -240,7 +240,7 @@ def test_compiled_code_is_recognised_by_what_runs():
     seen = []
 
     def backend(graph, inputs):
-        seen.extend(one.frame.f_code for one in inspect.stack(0))
+        seen.extend(info.frame.f_code for info in inspect.stack(0))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     compiled = torch.compile(nn.Linear(3, 1), backend=backend)

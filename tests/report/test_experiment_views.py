@@ -39,7 +39,7 @@ def test_a_failure_on_one_rank_stands():
         return samples.report(ranks=(number,), experiments=[Experiment("leaked-label", outcome, "…", place)])
 
     merged = merge([rank(0, "passed"), rank(1, "failed"), rank(2, "skipped"), rank(3, "skipped", Location())])
-    assert [one.outcome for one in merged.experiments] == ["failed"]
+    assert [experiment.outcome for experiment in merged.experiments] == ["failed"]
 
 
 def test_a_name_cannot_break_a_line_or_drive_the_terminal(monkeypatch):

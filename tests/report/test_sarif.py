@@ -84,7 +84,7 @@ def test_the_message_links_each_related_location():
 )
 def test_a_finding_without_a_place_gets_the_nearest(events, script, uri):
     result = first_result(samples.report(findings=[samples.finding(location=Location(), events=events)], script=script))
-    assert [one["physicalLocation"]["artifactLocation"]["uri"] for one in result["locations"]] == [uri]
+    assert [location["physicalLocation"]["artifactLocation"]["uri"] for location in result["locations"]] == [uri]
     assert all("physicalLocation" in related for related in result["relatedLocations"])
 
 

@@ -40,7 +40,7 @@ OBJECTIVE = ("broadcast-loss", "wrong-activation", "wrong-labels", "trained-targ
 
 def found(run, loss, severities=("warning",)):
     report = run(SET_UP, f"train(lambda: {loss})").report
-    return [one for one in report.findings if one.rule in OBJECTIVE and one.severity in severities]
+    return [finding for finding in report.findings if finding.rule in OBJECTIVE and finding.severity in severities]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_a_correct_loss_gets_no_warning(run, loss):
     ],
 )
 def test_a_target_with_a_gradient_is_a_note(run, loss, count):
-    assert [(one.rule, one.tensors) for one in found(run, loss, ("warning", "note"))] == [
+    assert [(finding.rule, finding.tensors) for finding in found(run, loss, ("warning", "note"))] == [
         ("trained-target", ("one.weight", "one.bias"))
     ] * count
 

@@ -93,7 +93,9 @@ for step in range(60):
 )
 def test_skipped_losses_count_once_they_are_more_than_occasional(run, is_bad, count):
     findings = run(SET_UP, SCALED.format(is_bad=is_bad)).report.findings
-    assert [(one.rule, one.severity, one.count) for one in findings] == [("nonfinite-loss", "warning", count)][:count]
+    assert [(finding.rule, finding.severity, finding.count) for finding in findings] == [
+        ("nonfinite-loss", "warning", count)
+    ][:count]
 
 
 def test_one_batch_without_labels_is_a_note(run):
@@ -113,7 +115,7 @@ def test_a_guard_that_skips_every_batch_to_the_end(run, is_bad, rules):
                     optimizer.zero_grad(); loss.backward(); optimizer.step()
     """
     findings = run(SET_UP, program).variables["inner"].report.findings
-    assert [(one.rule, one.first_step) for one in findings] == [(rule, 21) for rule in rules]
+    assert [(finding.rule, finding.first_step) for finding in findings] == [(rule, 21) for rule in rules]
 
 
 CRASH = """

@@ -74,7 +74,9 @@ def test_a_leak_is_a_warning_only_if_it_turns_the_gradient(run, second, severity
             optimizer.step()
             other.step()
     """
-    assert [one for one in said(run(SGD, program)) if one[0] == "leaked-grad"] == [("leaked-grad", severity)]
+    assert [finding for finding in said(run(SGD, program)) if finding[0] == "leaked-grad"] == [
+        ("leaked-grad", severity)
+    ]
 
 
 def test_a_caught_error_in_a_program_that_trains_is_silent(run):
@@ -115,7 +117,7 @@ def test_weights_that_are_set_back_each_epoch(run, write, rules):
                     if step % 25 == 0: {write}
     """
     outcome = run(MODEL, program)
-    assert outcome.rules == rules and all(write in one.location.source for one in outcome.report.findings)
+    assert outcome.rules == rules and all(write in finding.location.source for finding in outcome.report.findings)
 
 
 @pytest.mark.parametrize(("kept", "severity"), [("model[0]", "warning"), ("model[2]", "note")])

@@ -97,9 +97,13 @@ def test_one_bad_step_in_a_million_shows_and_memory_stays_flat():
         steps = range(start, start + 1000)
         series.extend(steps, [{777_777: 50.0, 123_456: math.nan}.get(step, 1.0) for step in steps])
         sizes += [len(pickle.dumps(series))] * (start % 100_000 == 1)
-    [spike] = [one for one in series.buckets if one.high == 50]
+    [spike] = [bucket for bucket in series.buckets if bucket.high == 50]
     assert spike.first_step <= 777_777 <= spike.last_step and spike.mean == pytest.approx(1 + 49 / spike.size)
-    assert (series.nonfinite, series.nonfinite_from, sum(one.size for one in series.buckets)) == (1, 123_456, 10**6)
+    assert (series.nonfinite, series.nonfinite_from, sum(bucket.size for bucket in series.buckets)) == (
+        1,
+        123_456,
+        10**6,
+    )
     assert len(series.buckets) <= 256 and max(sizes) < 30_000
 
 

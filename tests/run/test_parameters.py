@@ -313,7 +313,7 @@ def test_the_flags_of_run_and_show(tmp_path):
     shown = samples.command(tmp_path, "show", "--parameters", "out.json")
     assert ran.stderr == shown.stdout and "  weight    trained" in ran.stderr
     logged = events.EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("grad_norm/model.weight")
-    assert [one.step for one in logged] == [1, 2, 3]
+    assert [entry.step for entry in logged] == [1, 2, 3]
     assert logged[-1].value == pytest.approx(gradwatch.load(tmp_path / "out.json").parameters[0].grad_norm)
     refused = samples.command(tmp_path, "run", "--tensorboard", "train.py", "train.py")
     assert (refused.returncode, refused.stderr) == (2, "gradwatch: cannot write to the folder train.py: File exists\n")

@@ -40,10 +40,13 @@ for step in range(1, 260):
 
 
 def books(report):
-    findings = [one for one in report.findings if one.rule in BOOKKEEPING]
+    findings = [finding for finding in report.findings if finding.rule in BOOKKEEPING]
     return (
         (report.backwards, report.updates, report.tensor_count),
-        [(one.rule, one.severity, one.tensors, one.location.line, one.first_step, one.count) for one in findings],
+        [
+            (finding.rule, finding.severity, finding.tensors, finding.location.line, finding.first_step, finding.count)
+            for finding in findings
+        ],
         [(row.names, row.backwards, row.clears, row.updates, row.accumulated) for row in report.tensors],
     )
 

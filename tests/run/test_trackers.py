@@ -118,14 +118,16 @@ def test_mlflow_gets_each_step_in_its_own_run_beside_the_programs_metrics(run, m
                 train(3, lambda step: mlflow.log_metrics({"loss": step, "grad_norm": 1.0}, step=step))
     """
     outcome, client = run(SGD, LOOP, program, log="mlflow" if is_named else mlflow.log_metrics), mlflow.MlflowClient()
-    runs = [one.info.run_id for one in client.search_runs(["0"], order_by=["start_time"])]
+    runs = [tracked.info.run_id for tracked in client.search_runs(["0"], order_by=["start_time"])]
 
     def logged(key):
-        return [[(one.step, one.value) for one in client.get_metric_history(run_id, key)] for run_id in runs]
+        return [[(metric.step, metric.value) for metric in client.get_metric_history(run_id, key)] for run_id in runs]
 
     losses = list(enumerate(outcome.variables["losses"], 1))
     assert logged("loss") == [[(0, 0), (1, 1), (2, 2)]] * 2 and logged("gradwatch/loss") == [losses[:3], losses[3:]]
-    assert [len(one) for one in logged("gradwatch/grad_norm") + logged("gradwatch.grad_norm/model.0.bias")] == [3] * 4
+    assert [len(values) for values in logged("gradwatch/grad_norm") + logged("gradwatch.grad_norm/model.0.bias")] == [
+        3
+    ] * 4
     assert mlflow.active_run() is None and not outcome.report.unchecked
 
 
