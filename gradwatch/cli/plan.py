@@ -40,7 +40,7 @@ class Plan:
     """This is the folder of `--tensorboard`, if it was given."""
     recording: Recording | None
     """This is set for `--record`."""
-    root_pid: int
+    first_pid: int
     """This is the first process, which merges the reports of all and prints the result."""
     rank: tuple[int, int] | None
     """This holds the first process's rank and world size, if a launcher such as `torchrun` gave it one."""
@@ -71,7 +71,7 @@ def plan_from(arguments: argparse.Namespace, program: Program) -> Plan:
         tables={},
         tensorboard=None,
         recording=None,
-        root_pid=os.getpid(),
+        first_pid=os.getpid(),
         rank=rank,
         handover=None if arguments.handover is None else Handover(Path(arguments.handover)),
     )

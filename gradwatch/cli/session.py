@@ -1,7 +1,7 @@
 """This module manages the *watch*, or observation, of one process under `gradwatch run`, and its part in the report.
 
 Every process that may train has a `Session`. A child writes its report to a shared folder, and the *first process*,
-which got the command line, merges them all, writes the output files and prints the result. Children of
+which got the command line, merges them all, writes the final output files and prints the result. Children of
 `multiprocessing` get their session here, and other Python children through `dry/following.py`. A `DataLoader`'s workers
 are not watched.
 
@@ -54,11 +54,11 @@ class Session:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._pid = os.getpid()
-        self._is_root = self._pid == plan.root_pid
+        self._is_first_process = self._pid == plan.first_pid
         self._report_name = f"{self._pid}-{os.urandom(4).hex()}"
         self._announcer = Announcer(quiet=plan.settings.quiet)
         self._sigterm = SigtermHandler(lambda: self._conclude(None, cut_short=True))
-        self.limit = StepLimit(plan.steps, plan.main_pid or plan.root_pid)
+        self.limit = StepLimit(plan.steps, plan.main_pid or plan.first_pid)
         self._tensorboard = self._open_tensorboard()
         extensions: list[Extension] = []
         if plan.settings.experiments:
@@ -84,7 +84,7 @@ class Session:
         """Return this process's TensorBoard log, if one is asked for. Each child and rank gets its own subfolder."""
         if not self._plan.tensorboard:
             return None
-        if not self._is_root:
+        if not self._is_first_process:
             subfolder = f"process{self._pid}"
         else:
             subfolder = f"rank{self._plan.rank[0]}" if self._plan.rank else ""
@@ -94,15 +94,15 @@ class Session:
         """Decide when this process may make an experiment that runs the program's own code again."""
         if self._plan.second_run_sites:
             return Rerun.AT_ONCE
-        return Rerun.AFTER_THE_END if self._plan.handover and self._is_root else Rerun.NEVER
+        return Rerun.AFTER_THE_END if self._plan.handover and self._is_first_process else Rerun.NEVER
 
     def _save_progress(self, report: Report) -> None:
         """Hand the report over, because an experiment that runs the program's own code may crash this process.
 
-        In a second dry run, stop once the experiments are all made. In the first, the program has ended by now, so drop
-        what its code prints when it is run again.
+        A second dry run calls this after each tested pass, and is stopped after the last. The first dry run calls it
+        before its experiments. The program has ended by then, so what its code prints when it is run again is dropped.
         """
-        if not self._is_root or self._plan.handover is None:
+        if not self._is_first_process or self._plan.handover is None:
             self._publish(report)
             return
         self._plan.handover.post(self._merged(report))
@@ -133,8 +133,9 @@ class Session:
     def finish(self, error: BaseException | None, is_descendant: bool = False) -> Report:
         """End the watch. In the first process, also write the files and print the report, which covers the children.
 
-        After a stop at the step limit, a rank destroys its process group, and a descendant that is no rank passes the
-        stop on to the first process.
+        After a stop at the step limit, a rank destroys its process group. `is_descendant` marks a child that was
+        started as a program of its own, and not by `multiprocessing`. Its limit stops only that program, so unless it
+        is a rank, it passes the stop on to the first process here.
         """
         with self._sigterm.deferred():
             self.limit.stop_listening()
@@ -142,7 +143,7 @@ class Session:
         if self.limit.is_reached and self.limit.is_rank:
             end_process_group()
         if is_descendant and self.limit.is_reached and not report.ranks:
-            StepLimit(0, self._plan.root_pid).interrupt_main()
+            StepLimit(0, self._plan.first_pid).interrupt_main()
         return report
 
     def abandon(self) -> None:
@@ -155,7 +156,7 @@ class Session:
         shared = self._plan.shared
         if self._plan.settings.quiet or (shared and not shared.claim(finding, report.root)):
             return
-        if self._is_root:
+        if self._is_first_process:
             self._announcer.finding(finding, self._with_own_rank(report))
         else:
             write_stderr(live_line(finding, report))
@@ -167,9 +168,12 @@ class Session:
         """Do nothing, since `_conclude` prints the final report once it has merged those of the children."""
 
     def _mark_rank(self) -> None:
-        """Note that this process is a rank. It then stops only by its own count, and the first process waits for it."""
+        """Note that this process has proved to be one of several ranks, whatever the launcher put in `plan.rank`.
+
+        It then stops only by its own count, and a first process that is also a rank waits for it.
+        """
         self.limit.is_rank = True
-        if self._plan.shared and not self._is_root:
+        if self._plan.shared and not self._is_first_process:
             self._plan.shared.mark_rank(self._report_name, is_running=True)
 
     def _with_own_rank(self, report: Report) -> Report:
@@ -189,7 +193,10 @@ class Session:
         return self._with_own_rank(report)
 
     def _publish(self, report: Report) -> None:
-        """Pass the report so far to the shared folder, the output files and `check`, in case the process is killed."""
+        """Pass the report so far to the shared folder, the output files and `check`, in case the process is killed.
+
+        A child does so too, until the first process removes the shared folder just before it writes the final files.
+        """
         self._latest = report
         if shared := self._plan.shared:
             if not shared.path.exists():  # this child has outlived the run
@@ -212,7 +219,7 @@ class Session:
             report = self._watcher.stop(error, cut_short=cut_short)
         if self._tensorboard:
             self._tensorboard.close()
-        if self._is_root:
+        if self._is_first_process:
             return self._conclude_whole_run(report, has_failed=error is not None)
         if report.backwards or report.findings or report.unchecked:
             with suppress(OSError):

@@ -24,7 +24,9 @@ CACHE_VARIABLES = (
 )
 _ROOTS_AT_HOME = (".cache", os.path.join("Library", "Caches"))
 _CACHES_IN_ROOTS = ("huggingface", "hub", "datasets", "modules", "xet", "assets", "torch", "torch_extensions")
-# The inductor's cache, and the folder through which the ranks of a job share their findings.
+"""A folder with one of these names, in any root, is taken to hold only a cache."""
+# These are the inductor's cache, and the folder through which the ranks of a job share their findings. They are known
+# by name alone, wherever they lie.
 _EXEMPT_TEMPORARY_FOLDERS = re.compile(r"[/\\](torchinductor_[^/\\]+|gradwatch-[0-9a-f]{24})(?=[/\\]|$)")
 _TEMPORARY_OUTPUT_PREFIX = ".gradwatch-"
 _OUTPUT_NAMES = re.compile(r"\.gwrec|^events\.out\.tfevents\.|^\.gradwatch-")
@@ -60,6 +62,7 @@ class Exemptions:
         if self._is_in_any(path, caches):
             return True
         # Some projects keep their checkpoints under `~/.cache`, so there the files that existed are still protected.
+        # A new file cannot be told from a download, and stays after the dry run.
         return self._is_in_any(path, roots) and self._is_new(path)
 
     def _is_in_any(self, path: str, caches: list[str]) -> bool:

@@ -16,6 +16,7 @@ from gradwatch.model import fixes
 
 _LOSS = re.compile(r"loss|crit|mse|entropy|kl_div", re.IGNORECASE)
 _NAMESPACES = ("F", "torch", "functional", "nn.functional", "torch.nn.functional")
+"""A call on one of these is taken for PyTorch's function, and a call on anything else for a method of the tensor."""
 
 
 def _loss_call(statement: ast.stmt) -> ast.Call:

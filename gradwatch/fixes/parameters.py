@@ -4,6 +4,7 @@ Each registered function handles one type of fix that a rule can attach to a fin
 the text changes that `gradwatch fix` and `show --diff` offer. `sources.at` returns the file and the statement at a line
 that the fix names, and `sources.within` the statement at a line that must be in the same file. Those two, `require`,
 `expect` and `only` raise `NoSafePatch` if the code has another form than expected, and the finding then gets no patch.
+`sources.tensors` holds the names of the tensors that the finding is about.
 """
 
 import ast
@@ -19,7 +20,9 @@ from gradwatch.model import fixes
 
 @repair.register
 def rebuild_optimizer(fix: fixes.RebuildOptimizer, sources: Sources) -> list[Change]:
-    """Make the optimizer hold the tensors that the model has now. The statement `cause` made those tensors.
+    """Make the optimizer hold the tensors that the model has now. `fix.at` is the optimizer's construction.
+
+    The statement `cause` made those tensors, either for a new model or, with `fix.is_replacement`, for an existing one.
 
     - If it only wraps a changed tensor in a new `Parameter`, it becomes an in-place change.
     - If it built a new model above the optimizer's construction, the optimizer is given that model.
@@ -101,7 +104,7 @@ def add_to_optimizer(fix: fixes.AddToOptimizer, sources: Sources) -> list[Change
     """Add one trainable tensor to the parameters that the optimizer is given."""
     tensor_script, declaration = sources.at(fix.at)
     script, construction = sources.at(fix.optimizer)
-    _declared_trainable(sources, declaration)
+    _declared_trainable(sources, declaration)  # this gives up unless the statement makes one trainable tensor
     tensor = only(sources.tensors)
     variable = tensor.partition(".")[0]
     require(re.fullmatch(r"[\w.]+", tensor) and names.is_assigned_before(script, variable, construction))
@@ -157,7 +160,8 @@ def register_container(fix: fixes.RegisterContainer, sources: Sources) -> list[C
     classes = (node for node in script.tree.ancestors(statement) if isinstance(node, ast.ClassDef))
     owner = next(classes, script.tree.module)
     assignment = only(syntax.assignments(owner, last_part(fix.container)))
-    # PyTorch's containers refuse a plain function, such as `F.relu` or a lambda.
+    # PyTorch's containers refuse a plain function, such as `F.relu` or a lambda. A bare name is taken for a member
+    # that they accept.
     for member in _members(script, owner, assignment, fix.kind):
         require(isinstance(member, ast.Call | ast.Name) and syntax.callee(member) != "partial")
     text = script.text(assignment.value)
@@ -168,7 +172,8 @@ def register_container(fix: fixes.RegisterContainer, sources: Sources) -> list[C
 
 
 def _members(script: Script, owner: ast.AST, assignment: ast.Assign, kind: str) -> list[ast.expr]:
-    """Return what the code in `owner` puts into the container that is assigned to an attribute here.
+    """Return the first members of the container that is assigned to an attribute here, and those that the code in
+    `owner` adds with `append` or `insert`. Other ways of adding one are not seen.
 
     Give up unless it starts as a literal or a comprehension that suits `kind`, such as a list for `ModuleList`.
     """

@@ -1,11 +1,13 @@
 """This module defines *facts*: conclusions that the ledger draws from the observer's events, and sends to the rules.
 
 A rule subscribes to one with `@on`, as to an event. A fact has the ledger's own records, such as *cohorts*, which are
-sets of tensors with one history. With `Skipped` and `Wasted` those records are already up to date. With the others they
-still show the state just before.
+sets of tensors with one history. With `Skipped` and `Wasted` those records are already up to date. With the others a
+cohort's `grad`, `counts` and `latest` still show the state just before. At `Applied`, though, its `step` is already the
+new one, and its pending passes are already marked as applied.
 
-An `Applied` or `Clipped` is *routine* where each of its cohorts holds the gradient of exactly one backward pass and
-nothing is unusual. Rules can ask to skip those, which keeps an ordinary step cheap.
+The ledger sends an `Applied` or `Clipped` as *routine* where each of its cohorts holds the unscaled gradient of exactly
+one backward pass, and the further tests in `Ledger._apply` or `Contributions._clipped` find nothing unusual. A rule
+skips those with `@on(..., skip_routine=True)`, which keeps an ordinary step cheap.
 """
 
 from __future__ import annotations
@@ -64,7 +66,7 @@ class FirstRead(Struct, frozen=True):
 
 class Moved(Struct, frozen=True):
     """A cohort's weights were written to outside any optimizer's step. `is_reset` says that they are back at their
-    first values.
+    first values. If the write is taken for an update from a gradient that is still in `.grad`, an `Applied` follows.
     """
 
     cohort: Cohort

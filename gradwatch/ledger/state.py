@@ -8,7 +8,8 @@ holds, and `Ledger`, in `ledger.py`, adds the updates. Each puts its methods int
 
 This class also fills in the step of a `Moment`, marks a reassigned variable on the report's timeline, and forgets what
 `.grad` held when a paused watch resumes. A *leaf* is a tensor that gets a `.grad`, a *cohort* is a set of leaves with
-one history and so one record, and a *pass* is one `backward()`.
+one history and so one record, and a *pass* is one `backward()`. `cohorts.exactly` splits cohorts where an event
+concerns only some of their leaves.
 """
 
 from collections import deque
@@ -59,7 +60,8 @@ class LedgerState:
         self.squares: Sequence[float | None] | None = None
         """These are the squared gradient norms of the leaves in the step that is being recorded, if they are known."""
         self.on_new_model: Callable[[], None] | None = None
-        """This is called when, in mid-run, an optimizer takes on tensors that have never been updated."""
+        """This is called when, in mid-run, an optimizer takes on tensors that have never been updated. It is called
+        once for each of their cohorts."""
         self.sites = BoundedDict[Site, BackwardSite](MOST_SITES)
         """This has a record for each line that calls `backward()`."""
         self.optimizers: dict[Optimizer, OptimizerRecord] = {}
@@ -117,6 +119,8 @@ class LedgerState:
             cohort.release()
             self.parameters.died(cohort)
             self.cohorts.remove(cohort)
+            # A dead parameter stays in `_unowned`, so that a step which finds gradients missing is still noted in its
+            # `passed_over_by`.
             if cohort in self._unowned and not any(leaf.is_parameter for leaf in cohort.leaves):
                 del self._unowned[cohort]
 
@@ -145,6 +149,8 @@ class LedgerState:
     def _fill_in(self, moment: ev.Moment) -> None:
         """Write the current step into a `Moment`, which the observer has kept in order to date something later."""
         moment.step, moment.updates = self.step, self.updates.count
+        # `updates.owners` is empty until an update follows the latest pass, and `latest.owners` until that pass has
+        # reached a leaf.
         moment.next_step = self.step + 1 if self.updates.owners else self.step
         if self.latest and not self.latest.owners and len(self._early_moments) < _MOST_EARLY_MOMENTS:
             self._early_moments.append(moment)
@@ -152,6 +158,7 @@ class LedgerState:
     def _rebound(self, event: Rebound | UpdateDropped) -> None:
         """Show on the timeline that the leaf's variable now names another tensor, if there is such a variable and its
         line is known."""
+        # The leaf may have been freed by now, and `cohorts.of_leaf` has only the living ones.
         cohort = next((cohort for cohort in self.cohorts if event.leaf in cohort.leaves), None)
         is_reassigned = isinstance(event, Rebound) or event.variable
         if cohort and is_reassigned and event.site.line:

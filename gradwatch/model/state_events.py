@@ -28,7 +28,8 @@ class NextForward(NamedTuple):
     """This tells whether the module that was called is in train mode, so that only a part of it is not."""
     is_grad_enabled: bool = True
     nodes_before_training: int = 0
-    """This many autograd nodes were made from its start to the first node that the next `backward()` went through."""
+    """This many autograd nodes were made from its start to the first node that the next `backward()` went through.
+    Where they are many for its `leaf_count`, a whole forward pass went unused."""
     leaf_count: int = 0
     """That backward pass reached this many leaves."""
 
@@ -49,9 +50,11 @@ class EvalMode(NamedTuple):
     next_forwards: tuple[NextForward | None, NextForward | None]
     """These describe the forward passes that followed the calls at `site` and at `latest_site`, if they were seen."""
     forwards_since: frozenset[NextForward]
-    """These describe what followed each line that has been the latest to call `eval()` since the change."""
+    """`latest_site` may change while the module stays in eval mode. These describe the forward passes that followed
+    each line that a check has found there."""
     rounds: int
-    """Those lines have run this often, counting at most once between two backward passes."""
+    """The line `site` has run this often, counting at most once between two backward passes. If `latest_site` is
+    another line, its count plus one is taken where that is higher. More than one round suggests a loop."""
     has_trained: bool
     """This tells whether the program had chosen train mode for it, or had updated it in that mode."""
     is_repeated: bool
@@ -68,9 +71,10 @@ class EvalModesChecked(NamedTuple):
 
 
 class BatchesCounted(NamedTuple):
-    """A probe has read `num_batches_tracked` of a BatchNorm layer that updated its statistics outside training.
+    """A probe has read `num_batches_tracked` of a BatchNorm layer that took in extra batches.
 
-    `wrong-mode` learns from it whether the program has reset the running statistics since.
+    The probe follows only one layer, so the event names none. `wrong-mode` learns from it whether the program has reset
+    the running statistics since.
     """
 
     forgotten: int
@@ -94,7 +98,8 @@ class BrokenBuffer(NamedTuple):
     """These are the leaves of that pass."""
     step: int
     last_ok_step: int | None
-    """This is the last step at which it was seen to be finite, or `None` if the pass that broke it was seen."""
+    """This is the last step at which it was seen to be finite, or `None` if it was found right after a loss that was
+    not finite, so that it is taken to have broken at `step` itself."""
     is_statistic: bool
     """This tells whether it is a running mean or variance."""
     has_nan: bool
@@ -160,4 +165,4 @@ class OptionsChecked(NamedTuple):
     names_in_code: frozenset[str]
     """These attribute names and strings occur in the code of its class, outside PyTorch's own, so it may read them."""
     files: tuple[str, ...]
-    """These are the user's source files."""
+    """These are the user's source files, in which the rule looks for the lines that set or read an option."""

@@ -29,13 +29,14 @@ def asset(name: str) -> str:
 def document(title: str, body: str, data: object, assets: Sequence[str]) -> str:
     """Return a whole page that loads nothing from anywhere.
 
-    `body` is finished HTML. `assets` names style sheets and scripts in `web/`. The scripts run in order, and can read
-    `data`. Text in `data` must have gone through `wording.printable`, since a lone surrogate cannot be encoded.
+    `body` is finished HTML. `assets` names style sheets and scripts in `web/`. The scripts are joined in order into
+    one, which can read `data`. Text in `data` must have gone through `wording.printable`, since a lone surrogate cannot
+    be encoded.
     """
     names = (*_SHARED_ASSETS, *assets)
     style = "".join(asset(name) for name in names if name.endswith(".css"))
     script = "".join(asset(name) for name in names if name.endswith(".js"))
-    data_json = msgspec.json.encode(data, enc_hook=float).decode()  # the hook takes NumPy's floats
+    data_json = msgspec.json.encode(data, enc_hook=float).decode()  # NumPy's numbers all become floats
     return Template(asset("document.html")).substitute(
         title=text(title),
         body=body,
@@ -58,6 +59,7 @@ def prose(words: str) -> str:
 
 
 def labelled(label: str, words: str) -> str:
+    """Return a paragraph of prose. The label is not escaped, so it must be one of our own words."""
     return f"<p><b>{label}:</b> {prose(words)}</p>"
 
 

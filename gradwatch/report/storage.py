@@ -61,7 +61,7 @@ def write_atomically(path: FilePath, text: str) -> None:
 
 
 def replace_files(contents: Mapping[str, bytes]) -> None:
-    """Return each file, or the file that it links to, its new bytes. It keeps its mode and, if permitted, its owner.
+    """Give each file, or the file that it links to, its new bytes. It keeps its mode and, if permitted, its owner.
 
     No file is replaced before all are on the disk, so a full disk changes none of them.
     """

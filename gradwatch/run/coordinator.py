@@ -197,7 +197,7 @@ class Coordinator:
         self.circumstances.unchecked[what] = None
 
     def save_progress(self, is_cut_short: bool = True) -> None:
-        """Return `on_progress` the report that is to stand if an experiment now crashes the process."""
+        """Give `on_progress` the report that is to stand if an experiment now crashes the process."""
         if self._callbacks.on_progress:
             self._callbacks.on_progress(self.report(Stage(is_final=True, is_cut_short=is_cut_short, is_complete=True)))
 
@@ -264,7 +264,7 @@ class Coordinator:
         return self.report(Stage())
 
     def _save(self, report: Report) -> None:
-        """Return the report to `on_change`. A failure is noted in the report, and training goes on."""
+        """Pass the report to `on_change`. A failure is noted in the report, and training goes on."""
         try:
             if on_change := self._callbacks.on_change:
                 run_undisturbed(lambda: on_change(report))

@@ -33,7 +33,10 @@ def run_undisturbed(action: Callable[[], None]) -> None:
 
     Python runs signal handlers on the main thread, between any two instructions. The `TimeoutError` of an alarm is an
     `OSError`, so inside a file operation it would be swallowed, as by `os.path.exists`. Here a handler can only
-    interrupt the wait, and its exception goes on to the program once the action is over.
+    interrupt the wait, and its exception goes on to the program once the action is over. A second interruption
+    does not wait for that. After any interruption, an error of the action is dropped.
+
+    The thread inherits the signal mask of its caller, and lasts only while that waits, so it needs no mask of its own.
     """
     errors: list[BaseException] = []
     running = threading.Lock()

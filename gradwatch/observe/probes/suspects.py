@@ -47,7 +47,7 @@ class SuspectRows(Probe):
         self._hooks: NodeHooks[int] | None = None
         self._measured_pass = 0
         self._row_norms: dict[int, Tensor] = {}
-        """For each layer, by its distance from the loss, this holds the gradient's norm over all but the first two
+        """For each layer, by its position in `_last_layers`, this holds the gradient's norm over all but the first two
         axes, or over all but the first where it has no more than two."""
 
     def before_backward(self, running: RunningPass) -> None:
@@ -55,12 +55,12 @@ class SuspectRows(Probe):
             self._measured_pass, self._row_norms = running.number, {}
             self._hooks = NodeHooks(enumerate(_last_layers(running.graph)), self._measure)
 
-    def _measure(self, distance: int, grad_inputs: Grads, grad_outputs: Grads) -> None:
+    def _measure(self, position: int, grad_inputs: Grads, grad_outputs: Grads) -> None:
         output_grad = grad_outputs[0] if grad_outputs else None
         if output_grad is not None and (grad := values.readable(output_grad)) is not None and grad.dim():
             flat = grad.reshape(*grad.shape[: 2 if grad.dim() > 2 else 1], -1)
             dtype = torch.promote_types(flat.dtype, torch.float32)
-            self._row_norms[distance] = torch.linalg.vector_norm(flat, dim=-1, dtype=dtype)
+            self._row_norms[position] = torch.linalg.vector_norm(flat, dim=-1, dtype=dtype)
 
     def after_backward(self, running: RunningPass) -> None:
         self.close()
@@ -112,7 +112,7 @@ class SuspectRows(Probe):
 
 
 def _last_layers(graph: Graph) -> list[Node]:
-    """Return the nodes of the layers nearest to the loss.
+    """Return the nodes of the layers nearest to the loss, nearest first, as `graph.nodes` is in breadth-first order.
 
     `nn.Linear` flattens an input with more than two axes, and a view restores them, so that view's node stands in for
     it.
@@ -130,7 +130,10 @@ def _last_layers(graph: Graph) -> list[Node]:
 
 
 def _matrices(batch: Batch, count: int) -> Iterator[tuple[object, Matrix]]:
-    """Return each tensor that has an axis of `count` samples first or second, with one row for each sample."""
+    """Return each tensor that has an axis of `count` samples first or second, with one row for each sample.
+
+    If both axes have that length, the first is taken.
+    """
     usable = [(path, x) for path, x in batch.tensors if count in x.shape[:2] and x.numel() and not x.is_complex()]
     for (path, tensor), flat in zip(usable, reading.read([tensor for _, tensor in usable]).value()):
         array = flat.reshape(tuple(tensor.shape))
@@ -138,8 +141,10 @@ def _matrices(batch: Batch, count: int) -> Iterator[tuple[object, Matrix]]:
 
 
 def _is_finite(batch: Batch) -> bool | None:
-    """Return whether the batch was finite as it was loaded, or `None` if it has been changed since or was not kept
-    whole."""
+    """Return whether the batch was finite as it was loaded, or `None` if that is not known.
+
+    It is not known if the batch has been changed since, or if only a part of it was kept and that part is finite.
+    """
     is_unchanged = batch.is_unchanged()
     if is_unchanged and any(reading.is_nonfinite(tensor) for _, tensor in batch.tensors):
         return False
