@@ -23,8 +23,10 @@ CACHE_VARIABLES = (
     *("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
 )
 _ROOTS_AT_HOME = (".cache", os.path.join("Library", "Caches"))
-_CACHES_IN_ROOTS = ("huggingface", "hub", "datasets", "modules", "xet", "assets", "torch", "torch_extensions")
+_CACHES_IN_ROOTS = ("huggingface", "torch", "torch_extensions")
 """A folder with one of these names, in any root, is taken to hold only a cache."""
+_CACHES_OF_LIBRARIES = {"HF_HOME": ("hub", "datasets", "modules", "xet", "assets"), "TORCH_HOME": ("hub",)}
+"""These are caches only in their library's own root. A folder such as `~/.cache/datasets` may be the user's."""
 # These are the inductor's cache, and the folder through which the ranks of a job share their findings. They are known
 # by name alone, wherever they lie.
 _EXEMPT_TEMPORARY_FOLDERS = re.compile(r"[/\\](torchinductor_[^/\\]+|gradwatch-[0-9a-f]{24})(?=[/\\]|$)")
@@ -95,9 +97,11 @@ def _caches_and_roots() -> tuple[list[str], list[str]]:
     """Return the folders that hold only a cache, and those that hold caches among other things."""
     home = os.path.expanduser("~")
     named = {name: os.path.expanduser(value) for name in CACHE_VARIABLES if (value := os.environ.get(name))}
-    roots = [named.pop(name) for name in _ROOT_VARIABLES if name in named]
-    roots += [os.path.join(home, name) for name in _ROOTS_AT_HOME]
+    named_roots = {name: named.pop(name) for name in _ROOT_VARIABLES if name in named}
+    roots = [*named_roots.values(), *(os.path.join(home, name) for name in _ROOTS_AT_HOME)]
     caches = [*named.values(), os.path.join(home, ".triton"), os.path.join(home, ".nv")]
+    for variable, root in named_roots.items():
+        caches += [os.path.join(root, name) for name in _CACHES_OF_LIBRARIES.get(variable, ())]
     caches += [os.path.join(root, name) for root in roots for name in _CACHES_IN_ROOTS]
     if sys.platform != "win32":
         caches.append("/dev/shm")

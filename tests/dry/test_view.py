@@ -193,13 +193,13 @@ def test_caches_and_outputs_are_written_but_not_the_files_beside_them(folder):
 
 def test_a_checkpoint_under_a_cache_root_is_protected(folder, tmp_path):
     cache = tmp_path / "cache"
-    for name in ("project/model.pt", "huggingface/refs"):
+    for name in ("project/model.pt", "datasets/mine.pt", "huggingface/refs"):
         (cache / name).parent.mkdir(parents=True)
         (cache / name).write_text("old")
-    names = ("project/model.pt", "huggingface/refs", "project/download")
+    names = ("project/model.pt", "datasets/mine.pt", "huggingface/refs", "project/download")
     prepare(folder, f"for name in {names}:\n    open({str(cache)!r} + '/' + name, 'w').write('new')")
     dry(folder, env={"XDG_CACHE_HOME": str(cache)})
-    assert [(cache / name).read_text() for name in names] == ["old", "new", "new"]
+    assert [(cache / name).read_text() for name in names] == ["old", "old", "new", "new"]
 
 
 @pytest.mark.parametrize("forks", [True, False])
