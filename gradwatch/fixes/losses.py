@@ -15,8 +15,10 @@ from gradwatch.fixes.sources import Sources, repair
 from gradwatch.model import fixes
 
 _LOSS = re.compile(r"loss|crit|mse|entropy|kl_div", re.IGNORECASE)
+_AXIS = r"-?\d"
 _NAMESPACES = ("F", "torch", "functional", "nn.functional", "torch.nn.functional")
-"""A call on one of these is taken for PyTorch's function, and a call on anything else for a method of the tensor."""
+"""A call on one of these is taken for PyTorch's function, and a call on anything else for a method of a tensor or a
+layer."""
 
 
 def _loss_call(statement: ast.stmt) -> ast.Call:
@@ -55,6 +57,10 @@ def _activation(script: Script, statement: ast.stmt, loss: ast.stmt, name: str) 
     Give up unless its result is used only as the loss's first argument, since other code may want the probabilities.
     """
     method = only(syntax.methods(statement, name))
+    if ast.unparse(method.receiver) not in _NAMESPACES:
+        # A tensor's method takes at most an axis. Anything else is a layer, as in `self.softmax(scores)`.
+        require(all(re.fullmatch(_AXIS, script.text(argument)) for argument in method.call.args))
+        require(all(keyword.arg in ("dim", "dtype") for keyword in method.call.keywords))
     loss_call = _loss_call(loss)
     _require_pytorch_loss(script, loss_call)
     if statement is loss:
@@ -110,5 +116,5 @@ def set_softmax_axis(fix: fixes.SetSoftmaxAxis, sources: Sources) -> list[Change
     is_function = ast.unparse(method.receiver) in _NAMESPACES  # then the tensor comes before `dim`
     positional = method.call.args[1:2] if is_function else method.call.args[:1]
     axis = only([*positional, *(keyword.value for keyword in method.call.keywords if keyword.arg == "dim")])
-    require(re.fullmatch(r"-?\d", script.text(axis)))
+    require(re.fullmatch(_AXIS, script.text(axis)))
     return [script.replace(axis, str(fix.axis))]

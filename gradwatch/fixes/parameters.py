@@ -75,16 +75,28 @@ def _construct_after(script: Script, construction: ast.Assign, last: ast.stmt) -
     call = expect(construction.value, ast.Call)
     moved_past = [*syntax.between(script, construction, last), last]
     require(not syntax.uses(last, optimizer))
-    require(not any(syntax.uses(call.keywords, target) for target in syntax.stores(moved_past)))
+    require(not any(syntax.uses(_options(call), target) for target in syntax.stores(moved_past)))
     users = [node for node in moved_past if syntax.uses(node, optimizer)]
     schedulers = [node for node in users if isinstance(node, ast.Assign) and _is_scheduler(node.value)]
     if users != schedulers:  # it has already trained the old tensors, so the new ones need their own
         require(not schedulers and not syntax.methods(users, "load_state_dict", "add_param_group"))
         return [script.after(last, *script.lines_of(construction))]
     require(not any(syntax.uses(moved_past, target) for target in syntax.stores(schedulers)))
+    for scheduler in schedulers:
+        later = [node for node in moved_past if node.lineno > scheduler.lineno]
+        require(not any(syntax.uses(scheduler, target) for target in syntax.stores(later)))
     moved = [construction, *schedulers]
     lines = [line for node in moved for line in script.lines_of(node)]
     return [*map(script.take_out, moved), script.after(last, *lines)]
+
+
+def _options(call: ast.Call) -> list[ast.AST]:
+    """Return what an optimizer is constructed with besides its tensors, also inside parameter groups."""
+    options: list[ast.AST] = [*call.args[1:]]
+    options += [keyword for keyword in syntax.find(call, ast.keyword) if keyword.arg != "params"]
+    for group in syntax.find(call, ast.Dict):
+        options += [value for key, value in zip(group.keys, group.values) if not key or ast.unparse(key) != "'params'"]
+    return options
 
 
 @repair.register
@@ -173,9 +185,10 @@ def register_container(fix: fixes.RegisterContainer, sources: Sources) -> list[C
 
 def _members(script: Script, owner: ast.AST, assignment: ast.Assign, kind: str) -> list[ast.expr]:
     """Return the first members of the container that is assigned to an attribute here, and those that the code in
-    `owner` adds with `append` or `insert`. Other ways of adding one are not seen.
+    `owner` adds to it.
 
-    Give up unless it starts as a literal or a comprehension that suits `kind`, such as a list for `ModuleList`.
+    Give up unless it starts as a literal or a comprehension that suits `kind`, such as a list for `ModuleList`, and
+    whatever is added in bulk has that form too.
     """
     target = expect(assignment.targets[0], ast.Attribute)
     value = assignment.value
@@ -183,15 +196,26 @@ def _members(script: Script, owner: ast.AST, assignment: ast.Assign, kind: str) 
     if isinstance(value, ast.Name):  # `layers = [...]`, and later `self.layers = layers`
         literal = only(syntax.assignments(script.tree.scope(assignment), value.id)).value
         require(not syntax.uses(syntax.rest_of_scope(script, assignment), value))
-    members = [
-        call.args[-1]
-        for call in syntax.calls(owner, "append", "insert")
-        if syntax.uses(call.func, target) or syntax.uses(call.func, value)
-    ]
+
+    def is_container(node: ast.expr) -> bool:
+        return syntax.same(node, target) or (isinstance(value, ast.Name) and syntax.same(node, value))
+
+    def calls_on_it(*method_names: str) -> list[ast.Call]:
+        return [method.call for method in syntax.methods(owner, *method_names) if is_container(method.receiver)]
+
+    members = [argument for call in calls_on_it("append", "insert", "setdefault") for argument in call.args[-1:]]
+    for node in syntax.find(owner, ast.Assign):
+        if any(isinstance(stored, ast.Subscript) and is_container(stored.value) for stored in node.targets):
+            members.append(node.value)
+    literals = [literal, *(only(call.args) for call in calls_on_it("extend", "update"))]
+    literals += [node.value for node in syntax.find(owner, ast.AugAssign) if is_container(node.target)]
+    return members + [member for added in literals for member in _literal_members(added, kind)]
+
+
+def _literal_members(literal: ast.expr, kind: str) -> list[ast.expr]:
+    """Return the members of a literal or a comprehension, or give up if it is neither, or does not suit `kind`."""
     if isinstance(literal, ast.List | ast.Tuple | ast.ListComp):
         require(kind.endswith("List"))
-        members += [literal.elt] if isinstance(literal, ast.ListComp) else literal.elts
-    else:
-        require(kind.endswith("Dict"))
-        members += literal.values if isinstance(literal, ast.Dict) else [expect(literal, ast.DictComp).value]
-    return members
+        return [literal.elt] if isinstance(literal, ast.ListComp) else literal.elts
+    require(kind.endswith("Dict"))
+    return literal.values if isinstance(literal, ast.Dict) else [expect(literal, ast.DictComp).value]

@@ -429,6 +429,35 @@ REPAIRS = {
 }  # fmt: skip
 
 UNSURE = {
+    **{f"softmax by a layer before {loss}": ("wrong-activation", programs.MODEL, f"""
+        model = nn.Linear(4, 3)
+        layers = nn.ModuleDict({{"softmax": nn.Softmax(1)}})
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        def loss():
+            chances = layers.softmax(model(x))
+            return nn.functional.{loss}(chances, torch.arange(len(x)) % 3)
+        """, LOOP) for loss in ("cross_entropy", "nll_loss")},
+    **{f"lr changes before the new head, {form}": ("orphaned-param", programs.MODEL, f"""
+        lr = 0.1
+        optimizer = torch.optim.SGD({arguments})
+        lr = 5.0
+        model[2] = nn.Linear(8, 1)
+        """, LOOP) for form, arguments in [
+            ("by position", "model.parameters(), lr"), ("in a group", "[{'params': model.parameters(), 'lr': lr}]")]},
+    **{f"a function joins a list by {addition}": ("unoptimized-param", programs.MODEL, f"""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.head = nn.Linear(4, 1)
+                self.layers = [nn.Linear(4, 4)]
+                self.layers{addition}
+            def forward(self, x):
+                for layer in self.layers:
+                    x = layer(x)
+                return self.head(x)
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        """, LOOP) for addition in (" += [torch.relu]", ".extend([torch.relu])")},
     "shared line": ("stale-grad", programs.SGD + "for _ in range(3): loss().backward(); optimizer.step()\n"),
     "network left out": ("unoptimized-param", programs.SGD.replace("model.param", "model[2].param") + LOOP),
     "untracked backbone": ("missing-grad", programs.SGD, """
