@@ -114,3 +114,18 @@ def test_a_bad_step_on_one_rank_shows_in_the_merged_report():
     ]
     [loss] = merge(ranks).history.loss
     assert loss.buckets[1:] == (Bucket(2, 2, 2, 1.0, 5.0, 9.0), Bucket(3, 3, 2, 1.0, 1.0, 1.0, 1))
+
+
+@pytest.mark.parametrize("group", [0, 1])
+def test_a_nan_learning_rate_shows_in_whichever_group_it_is(run, group):
+    loop = f"""
+optimizer = torch.optim.SGD([{{"params": model[0].parameters()}}, {{"params": model[2].parameters()}}], lr=0.01)
+for step in range(4):
+    if step == 3:
+        optimizer.param_groups[{group}]["lr"] = float("nan")
+    optimizer.zero_grad()
+    loss().backward()
+    optimizer.step()
+"""
+    highest, lowest = run(MODEL, loop).report.history.lr
+    assert highest.buckets[-1].nonfinite and lowest.buckets[-1].mean == pytest.approx(0.01)

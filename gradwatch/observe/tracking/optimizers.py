@@ -8,6 +8,7 @@ listed at each step, and `identify.py` at a backward pass if the optimizer has n
 
 from __future__ import annotations
 
+import math
 import numbers
 import threading
 import weakref
@@ -67,9 +68,23 @@ def lrs_of(optimizer: torch.optim.Optimizer, key: str = "lr") -> list[float]:
     return lrs
 
 
+def lr_range(optimizer: torch.optim.Optimizer, key: str = "lr") -> tuple[float, float] | tuple[None, None]:
+    """Return the highest and the lowest of the groups' learning rates, or `None` twice if any cannot be read.
+
+    A NaN counts as the highest. `max` alone would hide it in every group but the first.
+    """
+    lrs = lrs_of(optimizer, key)
+    if not lrs:
+        return None, None
+    if any(map(math.isnan, lrs)):
+        return math.nan, min((lr for lr in lrs if not math.isnan(lr)), default=math.nan)
+    return max(lrs), min(lrs)
+
+
 def highest_lr(optimizer: torch.optim.Optimizer, key: str = "lr") -> float | None:
     """Return the highest of the groups' learning rates, or `None` if any cannot be read."""
-    return max(lrs_of(optimizer, key), default=None)
+    highest, _ = lr_range(optimizer, key)
+    return highest
 
 
 class Snapshot(NamedTuple):

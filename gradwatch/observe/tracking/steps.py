@@ -43,7 +43,7 @@ from gradwatch.observe.tracking.leaves import (
     set_each,
     version_of,
 )
-from gradwatch.observe.tracking.optimizers import TrackedOptimizer, lrs_of
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, lr_range
 from gradwatch.observe.tracking.passes import Passes
 from gradwatch.observe.tracking.step_reads import StepReads, emit_step, measure
 from gradwatch.observe.watch import ForProgram, raise_in_program
@@ -210,8 +210,7 @@ class Steps:
         step.rounds += 1
         record.steps += 1
         newly_skipped = () if is_repeat else skipped
-        lrs = lrs_of(optimizer)
-        lr, lowest_lr = (max(lrs), min(lrs)) if lrs else (None, None)
+        lr, lowest_lr = lr_range(optimizer)
         event = ev.Step(record.subject, step.site, leaves, newly_skipped, frozen, is_repeat, lr, lowest_lr)
         runs_slow_checks = observer.schedule.wanted or observer.schedule.sampled
         if len(skipped) != record.skipped or (skipped and runs_slow_checks):
