@@ -90,7 +90,9 @@ class Contributions(LedgerState):
         backward = self.latest if event.number == self.backwards else self._recent_pass(event.number)
         if backward:
             backward.norm, backward.is_clipped = event.norm, event.is_clipped
-            if gauge := backward.source.gauge:
+            # A line that has trained nothing while another has may only read gradients, as for a saliency map.
+            may_train = backward.source.update or not self.updates.count
+            if may_train and (gauge := backward.source.gauge):
                 self.squares = None
                 self.incidents.add(None, gauge.leaves, event.norm, backward.step, (event.number,), backward.site)
 

@@ -127,6 +127,8 @@ class Ledger(Contributions):
             record.first_pass = self.backwards
         self._order += 1
         step = self.updates.add(record, all_cohorts, event.is_repeat)
+        if cohorts:
+            self.updates.is_idle = False
         if not all_cohorts:  # an optimizer without tensors has no model whose steps it could count
             step = record.steps
         self.step = record.step = step
@@ -192,6 +194,7 @@ class Ledger(Contributions):
         """Count an update that was seen as a change of the weights, and return its step."""
         self._order += 1
         self.step = self.updates.add(None, [cohort])
+        self.updates.is_idle = False
         return self.step
 
     def _apply(self, owner: Owner, site: Site, cohorts: list[Cohort], step: int, event: ev.Step | None = None) -> None:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple, get_args
 
 from gradwatch.ledger.cohorts import Cohorts
-from gradwatch.ledger.records import Cohort
+from gradwatch.ledger.records import Cohort, Pass
 from gradwatch.model import events as ev
 from gradwatch.model.measures import ParametersFound, UpdateMeasured
 from gradwatch.model.probe_events import CutTraced
@@ -99,6 +99,9 @@ class Parameters:
         """These are the parameters that no pass or optimizer had touched when they were found, each with whether it was
         frozen."""
         self._dead: dict[RowKey, _Row] = {}
+        self._unmoved: list[tuple[Figures, Pass | None]] = []
+        """The latest measurement found these unchanged after a pass and outside any optimizer's step. That says nothing
+        about their training unless an update has applied the pass."""
         self._newly_nonfinite: list[Leaf] = []
         """These are the leaves that the last `NonfiniteUpdate` marked for the first time."""
 
@@ -142,6 +145,8 @@ class Parameters:
 
     def measured(self, event: UpdateMeasured) -> None:
         """Add the measurements of one update to its leaves' figures, and thin out those that have grown too long."""
+        self._confirm_unmoved()
+        self._unmoved = []
         step = event.step
         living = self._cohorts.of_leaf
         for leaf in (living.keys() & {*event.leaves, *event.lrs}) - self.figures.keys():
@@ -154,12 +159,17 @@ class Parameters:
             if figures is None:
                 continue
             figures.has_gradient |= norm != 0
-            if change or figures.change is None:
+            cohort = living[leaf]
+            if change:
                 figures.change = change
+            elif figures.change is None:
+                if event.optimizer is None and change == 0 and not cohort.grad.cleared_read:
+                    self._unmoved.append((figures, cohort.latest.backward))
+                else:
+                    figures.change = change
             if figures.points and figures.points[-1][_UPDATE] >= step:  # the same update was measured before
                 figures.points.pop()
             if step not in figures.steps:
-                cohort = living[leaf]
                 if event.optimizer is None and cohort.latest.backward:
                     # An update by hand is measured before it is recorded, so `cohort.step` is behind.
                     figures.steps[step] = cohort.latest.backward.step
@@ -172,8 +182,15 @@ class Parameters:
         if self.on_measured:
             self.on_measured(event)
 
+    def _confirm_unmoved(self) -> None:
+        """Record a change of 0 for the leaves that did not move although an update by hand has applied their pass."""
+        for figures, backward in self._unmoved:
+            if figures.change is None and backward and backward.is_applied:
+                figures.change = 0.0
+
     def died(self, cohort: Cohort) -> None:
         """Keep rows for freed tensors. Those with one name and status, as in cross-validation, share a row."""
+        self._confirm_unmoved()
         for row in self._rows_of(cohort):
             if row.key in self._dead or len(self._dead) < MOST_PARAMETERS:
                 _join(self._dead, row)
@@ -193,6 +210,7 @@ class Parameters:
 
     def rows(self) -> list[Parameter]:
         """Return a row for each parameter, with each model's in the order of its `named_parameters()`."""
+        self._confirm_unmoved()
         earlier = dict(self._dead)
         living = []
         for cohort in self._cohorts.living:

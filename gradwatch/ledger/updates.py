@@ -22,20 +22,25 @@ class UpdateCounter:
         self.count = 0
         self.owners: set[Owner] = set()
         """These owners have taken part in the current update. `contributions.py` empties the set at each pass."""
+        self.is_idle = False
+        """This tells whether all those owners found no gradient. `ledger.py` unsets it when one applies some."""
 
     def is_new(self, owner: Owner, cohorts: list[Cohort]) -> bool:
         """Tell whether this owner would begin another update.
 
         The first owner after a backward pass always does. A later optimizer does if it has stepped already, or if its
-        gradient comes from a pass that nothing has applied yet. A later update by hand never does.
+        gradient comes from a pass that nothing has applied yet, unless those before it had nothing to apply. A later
+        update by hand never does.
         """
         if not self.owners:
             return True
         if owner is None:
             return False
-        return owner in self.owners or any(
-            cohort.grad.pending and not cohort.grad.pending[-1].is_applied for cohort in cohorts
-        )
+        if owner in self.owners:
+            return True
+        if self.is_idle:
+            return False
+        return any(cohort.grad.pending and not cohort.grad.pending[-1].is_applied for cohort in cohorts)
 
     def add(self, owner: Owner, cohorts: list[Cohort], is_repeat: bool = False) -> int:
         """Count the owner's part in an update of these cohorts, and give the number of that step.
@@ -48,6 +53,7 @@ class UpdateCounter:
         if not is_same_step and (not self.owners or self.is_new(owner, cohorts)):
             self.owners.clear()
             self.count += 1
+            self.is_idle = True
         self.owners.add(owner)
         step = 1
         count = self.count

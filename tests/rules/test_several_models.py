@@ -593,3 +593,74 @@ def test_a_model_that_loses_every_pass_is_reported_though_the_next_on_its_line_t
     """
     finding = run(MODEL, program).only("discarded-grad")
     assert (finding.first_step, finding.count, len(finding.tensors)) == (1, 10, 2)
+
+
+CANDIDATES = """
+def backward(net):
+    nn.functional.mse_loss(net(x), y).backward()
+for trial in range(6):
+    net = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    for _ in range(5):
+        backward(net)
+        optimizer.zero_grad()
+    {then}
+    for _ in range(10):
+        backward(net)
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def test_candidates_that_are_timed_and_dropped_get_only_a_note(run):
+    findings = run(MODEL, CANDIDATES.format(then="if trial % 2: continue")).report.findings
+    assert [(found.rule, found.severity) for found in findings] == [("missing-step", "note")]
+
+
+def test_one_empty_step_at_the_start_of_each_trial_is_no_habit_of_any_model(run):
+    then = "backward(net); optimizer.zero_grad(); optimizer.step()"
+    assert run(MODEL, CANDIDATES.format(then=then)).rules == []
+
+
+def test_optimizers_that_find_nothing_to_apply_add_no_updates(run):
+    program = """
+        experts = [nn.Linear(4, 1) for _ in range(3)]
+        optimizers = [torch.optim.SGD(expert.parameters(), 0.01) for expert in experts]
+        for step in range(30):
+            nn.functional.mse_loss(experts[step % 3](x), y).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    """
+    assert run(MODEL, program).report.updates == 30
+
+
+def test_a_pass_without_an_update_does_not_make_a_trained_model_unchanged(run):
+    program = """
+        for task in range(150):
+            net = nn.Linear(4, 1)
+            for step in range(4):
+                nn.functional.mse_loss(net(x), y).backward()
+                if step < 3:
+                    for weight in net.parameters():
+                        weight.data -= 0.01 * weight.grad
+                        weight.grad = None
+            for_outer_step = [weight.grad.clone() for weight in net.parameters()]
+    """
+    rows = run(MODEL, program).report.parameters
+    assert {row.status for row in rows if row.name.startswith("net")} == {"trained"}
+
+
+def test_gradients_that_are_only_read_after_training_are_no_spike(run):
+    program = """
+        for _ in range(60):
+            loss().backward()
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad
+                weight.grad = None
+        for _ in range(10):
+            probe = x.clone().requires_grad_()
+            (1000 * model(probe).sum()).backward()
+            saliency = probe.grad.abs()
+    """
+    assert run(MODEL, program).report.incidents == []

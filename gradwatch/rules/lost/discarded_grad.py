@@ -41,6 +41,7 @@ _MOST_RUNS = 13
 """This many of a line's latest runs are kept, to look for a period."""
 _PRUNE_EVERY = 64
 _MOST_SITES = 512
+_MOST_MODELS = 1024
 _SMALL_SHARE = 0.1
 """To waste at most this share of a line's passes, such as the micro-batch left over in each epoch, is a note."""
 
@@ -71,8 +72,10 @@ class _Waste:
     outliers: int = 0
     """This counts the wasted passes whose loss was over twice that of the applied ones, as when a bad batch is skipped.
     """
-    during_training: int = 0
-    """This counts the wasted passes that came during training, and not in a warm-up before or between the steps."""
+    models: set[Leaf | None] = field(default_factory=set)
+    """These models have had a pass wasted during training, and not in a warm-up before or between the steps."""
+    is_during_training: bool = False
+    """This tells whether any one model has had two such passes wasted."""
     last_step: int = 0
     """The latest wasted pass belongs to this step."""
 
@@ -219,7 +222,10 @@ class DiscardedGrad(Rule):
             or backward.source.update
             or (backward.step != waste.last_step and any(cohort.is_stepped for cohort in cohorts))
         ):
-            waste.during_training += 1
+            model = self.ledger.model_id(cohorts[0].leaves)
+            waste.is_during_training |= model in waste.models
+            if len(waste.models) < _MOST_MODELS:
+                waste.models.add(model)
         waste.last_step = backward.step
         self.outbox.should_publish |= waste.count in (_FEWEST_FROM_START, _FEWEST_IN_A_ROW)
         if waste.count % _PRUNE_EVERY == 0:
@@ -232,7 +238,7 @@ class DiscardedGrad(Rule):
         """
         drafts: dict[Line, Draft] = {}
         for waste in self._wastes.values():
-            is_training = waste.source.update or waste.during_training > 1
+            is_training = waste.source.update or waste.is_during_training
             if not is_training:
                 continue
             recurrence = waste.recurring() or self._whole_training(waste)

@@ -16,10 +16,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from gradwatch.ledger.facts import Applied, FirstRead
-from gradwatch.ledger.records import Cohort, OptimizerRecord
+from gradwatch.ledger.facts import Applied, FirstRead, Wasted
+from gradwatch.ledger.records import BackwardSite, Cohort, OptimizerRecord
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.labels import counted
 from gradwatch.model.probe_events import UpdateDropped
 from gradwatch.model.requests import Measurement
@@ -31,6 +32,8 @@ from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, 
 
 _MOST_TRACES = 3
 """A trace is requested after at most this many backward passes of the run."""
+_MOST_SITES = 64
+_MOST_OPTIMIZERS = 16
 _MIN_READS_AT_END = 2
 _MIN_READS_LIVE = 8
 """A dropped update is reported after this many reads of the gradient: at the end of the run, and while it goes on."""
@@ -58,8 +61,9 @@ class MissingStep(Rule):
         -     optimizer.step()
     """
     limits = """
-        Where no optimizer holds the tensors it is a note, since timing loops and tests look the same. Gradient that is
-        never cleared may be a long accumulation, so the finding comes late.
+        Where no optimizer holds the tensors it is a note, since timing loops and tests look the same. So it is where
+        the same call's passes are also thrown away for a model that does train. Gradient that is never cleared may be a
+        long accumulation, so the finding comes late.
     """
     evidence = """
         The number of backward passes that no update followed.
@@ -75,6 +79,17 @@ class MissingStep(Rule):
         """This holds the line at which each leaf's update was computed and dropped."""
         self._empty_optimizer: OptimizerRecord | None = None
         """This optimizer has stepped, and holds no tensor."""
+        self._wasted_for = BoundedDict[BackwardSite, set[OptimizerRecord]](_MOST_SITES)
+        """For each `backward()` call, this holds the optimizers that had a pass of their model alone cleared unused."""
+
+    @on(Wasted)
+    def wasted(self, fact: Wasted) -> None:
+        """Note the optimizer of a pass that nothing used, if the pass reached no other."""
+        source, owners = fact.backward.source, fact.backward.owners
+        if source not in self._wasted_for:
+            self._wasted_for[source] = set()
+        if len(owners) == 1 and len(self._wasted_for[source]) < _MOST_OPTIMIZERS:
+            self._wasted_for[source].update(filter(None, owners))
 
     @on(Applied, skip_routine=True)
     def applied(self, fact: Applied) -> None:
@@ -140,7 +155,8 @@ class MissingStep(Rule):
         """Describe the cohorts of one optimizer that get gradients and no update, or with `None` those in no optimizer.
 
         It is an error, but only a warning if their `backward()` line does train something else, and a note without an
-        optimizer.
+        optimizer. It is a note too if that call's passes are also thrown away for a model that does train, as when
+        candidates are timed and only some are kept.
         """
         first = max(cohorts, key=lambda cohort: cohort.counts.backwards)
         assert first.latest.backward
@@ -154,7 +170,12 @@ class MissingStep(Rule):
             advice = (
                 f"call `{optimizer.name}.step()` after `backward()`, and check that any condition around it comes true"
             )
-            severity = "warning" if source.update else None
+            if source.update:
+                severity = "warning"
+            elif any(other.steps for other in self._wasted_for.get(source, ())):
+                severity = "note"
+            else:
+                severity = None
         else:
             message = f"the gradients of {TENSOR_NAMES} are computed again and again, and nothing uses them"
             advice = "to train, update the tensors after `backward()`, with an optimizer's `step()` or by hand"
