@@ -156,10 +156,13 @@ class Incidents:
         return gauge
 
     def hand_on(self, source: Hashable, old: Leaves, new: Leaves) -> None:
-        """Let the gauges of some leaves' loss at `source`, and of their gradient, measure the leaves that replace
-        them."""
+        """Let an open episode of some leaves' loss at `source`, or of their gradient, go on with their replacements.
+
+        Ordinary levels are not handed on, since new leaves may also be the start of another trial.
+        """
         for measured in (source, None):
-            if gauge := self._gauges.pop((measured, old[0]), None):
+            gauge = self._gauges.pop((measured, old[0]), None)
+            if gauge and gauge.episode:
                 gauge.leaves = new
                 self._gauges[measured, new[0]] = gauge
 

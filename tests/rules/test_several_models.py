@@ -566,6 +566,17 @@ def test_a_loop_that_makes_new_leaves_for_each_step_counts_its_steps(run, update
     assert [incident.step for incident in report.incidents] == [12]
 
 
+def test_the_next_trial_of_a_loop_that_makes_new_leaves_is_no_spike(run):
+    program = """
+        for scale in (1, 100):
+            w = torch.zeros(4, 1, requires_grad=True)
+            for _ in range(40):
+                (x @ w - scale * y).square().mean().backward()
+                w = (w - 0.05 * w.grad).detach().requires_grad_()
+    """
+    assert run(MODEL, program).report.incidents == []
+
+
 def test_experts_that_are_updated_by_hand_in_turns_share_their_models_steps(run):
     program = """
         experts = [torch.zeros(4, 1, requires_grad=True) for _ in range(3)]
