@@ -66,11 +66,17 @@ class Outputs:
         baseline_path = paths.pop("write-baseline", None)
         return cls(paths, baseline_path)
 
-    def update(self, report: Report) -> None:
-        """Bring the JSON and HTML files up to date during a run. A pipe gets only the final report."""
+    def update(self, report: Report, while_exists: Path | None = None) -> None:
+        """Bring the JSON and HTML files up to date during a run. A pipe gets only the final report.
+
+        Nothing is written once `while_exists` is gone. That is tested after the text is made, which takes a while, so
+        that a child does not replace the final report that the first process has written meanwhile.
+        """
         for kind, path in self.paths.items():
             if kind != "sarif" and not is_stream(path):
-                write_atomically(path, _FORMATS[kind](report))
+                text = _FORMATS[kind](report)
+                if while_exists is None or while_exists.exists():
+                    write_atomically(path, text)
 
     def write(self, report: Report) -> list[str]:
         """Write every file that can be written, and return a sentence for each that cannot."""

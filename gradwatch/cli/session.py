@@ -204,7 +204,7 @@ class Session:
             shared.post(self._report_name, report)
         if self._plan.handover or self._plan.outputs.paths:
             so_far = replace(self._merged(report), complete=False)
-            self._plan.outputs.update(so_far)
+            self._plan.outputs.update(so_far, while_exists=shared.path if shared else None)
             if self._plan.handover:
                 self._plan.handover.post(so_far)
 
