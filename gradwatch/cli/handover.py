@@ -6,10 +6,12 @@ crashes the child. It posts the program's exit status too, which tells such a cr
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from gradwatch.report.report import Report, load
+from gradwatch.report.storage import as_json, write_final, write_interim
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,13 @@ class Handover:
 
     folder: Path
 
-    def post(self, report: Report) -> None:
-        """Replace the report that was posted before."""
-        report.save(self.folder / "report.json")
+    def post(self, report: Report, is_running: Callable[[], bool] = lambda: True) -> None:
+        """Replace the report that was posted before, while `is_running()`."""
+        write_interim(self.folder / "report.json", as_json(report), is_running)
+
+    def post_final(self, report: Report) -> None:
+        """Post the last report, which no `post` that is under way in another process can replace."""
+        write_final(self.folder / "report.json", as_json(report))
 
     def withdraw(self) -> None:
         """Take the report back, since the program turned out not to exist."""

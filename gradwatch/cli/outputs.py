@@ -26,7 +26,7 @@ from gradwatch.report.file_kinds import checked_path
 from gradwatch.report.page import page
 from gradwatch.report.report import Report
 from gradwatch.report.sarif import sarif
-from gradwatch.report.storage import as_json, is_stream, write_atomically
+from gradwatch.report.storage import as_json, is_stream, write_final, write_interim
 from gradwatch.report.streams import print_message
 from gradwatch.report.wording import SEVERITIES
 from gradwatch.run import baseline
@@ -66,24 +66,18 @@ class Outputs:
         baseline_path = paths.pop("write-baseline", None)
         return cls(paths, baseline_path)
 
-    def update(self, report: Report, while_exists: Path | None = None) -> None:
-        """Bring the JSON and HTML files up to date during a run. A pipe gets only the final report.
-
-        Nothing is written once `while_exists` is gone. That is tested after the text is made, which takes a while, so
-        that a child does not replace the final report that the first process has written meanwhile.
-        """
+    def update(self, report: Report, is_running: Callable[[], bool] = lambda: True) -> None:
+        """Bring the JSON and HTML files up to date while `is_running()`. A pipe gets only the final report."""
         for kind, path in self.paths.items():
             if kind != "sarif" and not is_stream(path):
-                text = _FORMATS[kind](report)
-                if while_exists is None or while_exists.exists():
-                    write_atomically(path, text)
+                write_interim(path, _FORMATS[kind](report), is_running)
 
     def write(self, report: Report) -> list[str]:
-        """Write every file that can be written, and return a sentence for each that cannot."""
+        """Write the final files, which no `update` under way can replace. Return a sentence for each that fails."""
         failures = []
         for kind, path in self.paths.items():
             try:
-                write_atomically(path, _FORMATS[kind](report))
+                write_final(path, _FORMATS[kind](report))
             except OSError as error:
                 failures.append(f"cannot write {path}: {error.strerror}")
         return failures

@@ -79,6 +79,8 @@ class Session:
         self._dropped_output = ExitStack()
         self._latest: Report | None = None
         """This is the report that this process has published last."""
+        self._has_concluded = False
+        """The first process sets this before it writes the final files."""
 
     def _open_tensorboard(self) -> TensorBoard | None:
         """Return this process's TensorBoard log, if one is asked for. Each child and rank gets its own subfolder."""
@@ -192,21 +194,25 @@ class Session:
             report = merge([report, *others], name_missing=self._plan.rank is None)
         return self._with_own_rank(report)
 
+    def _is_running(self) -> bool:
+        """Is the whole run still going? A child may outlive it, and so may a save that SIGTERM has interrupted."""
+        return not self._has_concluded and not (self._plan.shared and self._plan.shared.is_removed)
+
     def _publish(self, report: Report) -> None:
         """Pass the report so far to the shared folder, the output files and `check`, in case the process is killed.
 
         A child does so too, until the first process removes the shared folder just before it writes the final files.
         """
         self._latest = report
-        if shared := self._plan.shared:
-            if not shared.path.exists():  # this child has outlived the run
-                return
-            shared.post(self._report_name, report)
+        if not self._is_running():
+            return
+        if self._plan.shared:
+            self._plan.shared.post(self._report_name, report)
         if self._plan.handover or self._plan.outputs.paths:
             so_far = replace(self._merged(report), complete=False)
-            self._plan.outputs.update(so_far, while_exists=shared.path if shared else None)
+            self._plan.outputs.update(so_far, self._is_running)
             if self._plan.handover:
-                self._plan.handover.post(so_far)
+                self._plan.handover.post(so_far, self._is_running)
 
     def _conclude(self, error: BaseException | None, *, cut_short: bool) -> Report:
         """Stop the watcher, and return the report.
@@ -235,10 +241,11 @@ class Session:
             self._plan.shared.await_last_reports(self._report_name, _RANKS_WAIT_S)
         has_others = bool(self._plan.shared and self._plan.shared.names() - {self._report_name})
         report = self._merged(report)
+        self._has_concluded = True
         if self._plan.shared:
             self._plan.shared.remove()
         if self._plan.handover:
-            self._plan.handover.post(report)
+            self._plan.handover.post_final(report)
             self._announcer.withdraw(report)
             return report
         failures = self._plan.outputs.write(report)

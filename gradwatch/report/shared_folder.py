@@ -97,7 +97,15 @@ class SharedFolder:
                 marker.unlink()
 
     def remove(self) -> None:
+        """Remove the folder. If it stays, as when another process is writing in it, mark it as removed."""
         shutil.rmtree(self.path, ignore_errors=True)
+        with suppress(OSError):
+            (self.path / "removed").touch()
+
+    @property
+    def is_removed(self) -> bool:
+        """Has any process called `remove`?"""
+        return os.path.exists(self.path / "removed") or not os.path.exists(self.path)
 
     def _is_fresh(self, path: Path) -> bool:
         return path.stat().st_mtime >= self.since

@@ -4,12 +4,13 @@ Baselines, comparisons and `gradwatch fix --write` are written through it too. A
 damaged or hostile, so its size, depth and numbers are checked first, and then msgspec checks its types.
 """
 
+import hashlib
 import json  # msgspec can neither write nor parse the lone surrogates that stand for the undecodable bytes of a path
 import math
 import os
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -70,14 +71,7 @@ def replace_files(contents: Mapping[str, bytes]) -> None:
     }
     try:
         for path, temporary in temporaries.items():
-            with open(temporary, "xb") as file:
-                with suppress(OSError, AttributeError):  # Windows has no `chown`
-                    os.chown(temporary, os.stat(path).st_uid, os.stat(path).st_gid)
-                with suppress(OSError):  # a new file, or a file system without modes
-                    shutil.copymode(path, temporary)
-                file.write(contents[path])
-                file.flush()
-                os.fsync(file.fileno())
+            _write_replacement(path, temporary, contents[path])
         for path, temporary in temporaries.items():
             temporary.replace(os.path.realpath(path))
     except OSError as error:
@@ -86,6 +80,56 @@ def replace_files(contents: Mapping[str, bytes]) -> None:
         for temporary in temporaries.values():
             with suppress(OSError):
                 temporary.unlink()
+
+
+def write_interim(path: FilePath, text: str, is_running: Callable[[], bool]) -> None:
+    """Replace the file atomically while `is_running()`, but never after `write_final`, in whatever process that is.
+
+    `is_running()` must be false for good before `write_final` is called. It is asked once the temporary file exists.
+    If it is still true then, `write_final` will find that file and remove it, unless it has been renamed by then.
+    So nobody waits for anybody, and a writer may be stopped or killed. `path` must not be a device or a pipe.
+    """
+    if not is_running():
+        return
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(_interim_prefix(target) + os.urandom(8).hex())
+    try:
+        _write_replacement(path, temporary, text.encode())
+        # Windows cannot remove an open file, so this is asked only after it has been closed.
+        if is_running():
+            with suppress(FileNotFoundError):  # `write_final` has removed it
+                temporary.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_final(path: FilePath, text: str) -> None:
+    """Cancel each `write_interim` of this file that is under way, and then write it as `write_atomically` does."""
+    target = Path(os.path.realpath(path))
+    for temporary in target.parent.glob(f"{_interim_prefix(target)}*"):
+        with suppress(OSError):
+            temporary.unlink()
+    write_atomically(path, text)
+
+
+def _interim_prefix(target: Path) -> str:
+    """Return how the names of this file's temporary files begin. A digest keeps them short, however long its own is."""
+    return f".gradwatch-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}-"
+
+
+def _write_replacement(path: FilePath, temporary: Path, content: bytes) -> None:
+    """Create the file `temporary` on the disk, with the mode of `path` and, if permitted, its owner."""
+    with open(temporary, "xb") as file:
+        with suppress(OSError, AttributeError):  # Windows has no `chown`
+            os.chown(temporary, os.stat(path).st_uid, os.stat(path).st_gid)
+        with suppress(OSError):  # a new file, or a file system without modes
+            shutil.copymode(path, temporary)
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def read(path: FilePath) -> ReportData:
