@@ -131,10 +131,10 @@ class _Extension:
             report = watcher.stop(error)
             _display(report, page.fragment(report))
 
-    def finding(self, finding: Finding, report: Report) -> None:
+    def finding(self, finding: Finding, report: Report, moved_from: Finding | None = None) -> None:
         """Print a line at once, as the cell may run for hours. The details follow when the cell ends."""
         if self._is_live and finding.severity != "note":
-            self._announcer.finding(finding, report)
+            self._announcer.finding(finding, report, moved_from)
 
     def incident(self, incident: Incident, report: Report) -> None:
         """Print a line about a spike or a NaN in the loss or the gradient."""

@@ -153,15 +153,15 @@ class Session:
         with self._sigterm.deferred():
             self._watcher.stop()
 
-    def finding(self, finding: Finding, report: Report) -> None:
-        """Print a new finding while the program runs, unless another process has printed the same one."""
+    def finding(self, finding: Finding, report: Report, moved_from: Finding | None = None) -> None:
+        """Print a new finding or its new line while the program runs, unless another process has printed that."""
         shared = self._plan.shared
-        if self._plan.settings.quiet or (shared and not shared.claim(finding, report.root)):
+        if self._plan.settings.quiet or (shared and not shared.claim(finding, report.root, moved_from)):
             return
         if self._is_first_process:
-            self._announcer.finding(finding, self._with_own_rank(report))
+            self._announcer.finding(finding, self._with_own_rank(report), moved_from)
         else:
-            write_stderr(live_line(finding, report))
+            write_stderr(live_line(finding, report, moved_from))
 
     def incident(self, incident: Incident, report: Report) -> None:
         self._announcer.incident(incident, self._with_own_rank(report))

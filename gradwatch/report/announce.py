@@ -1,8 +1,8 @@
 """This module prints what a watch says on stderr: a line for each finding as it appears, and the report at the end.
 
-It also prints incidents (sudden spikes or NaNs), and takes back a finding that the final report no longer has. In a
-distributed job the ranks agree on who prints, so that the user sees each finding once. `run/watcher.py`, the command
-line and the IPython extension call it.
+It also prints incidents (sudden spikes or NaNs), gives the new line of a finding that has been located better, and
+takes back one that the final report no longer has. In a distributed job the ranks agree on who prints, so that the user
+sees each finding once. `run/watcher.py`, the command line and the IPython extension call it.
 """
 
 import itertools
@@ -33,16 +33,26 @@ _absent_ranks: set[str] = set()
 """These ranks were waited for in vain. They may not be watching at all, so they get no second wait."""
 
 
-def live_line(finding: Finding, report: Report) -> str:
-    """Return the finding in brief. That needs no rich, so nothing heavy is imported in the middle of training."""
+def live_line(finding: Finding, report: Report, moved_from: Finding | None = None) -> str:
+    """Return the finding in brief. That needs no rich, so nothing heavy is imported in the middle of training.
+
+    `moved_from` is the same finding as it was announced at another line. Only the change of line is told then.
+    """
+    where = wording.place(finding.location, report.root)
+    if moved_from:
+        before = wording.place(moved_from.location, report.root)
+        change = f"the {finding.severity} of step {finding.first_step:,} now points here, and not to {before}"
+        return _wrapped(f"gradwatch: {where}: moved[{finding.rule}]: {change}")
     is_step_exact = finding.last_well is None  # otherwise the fault was found by a check of occasional steps
     details = [f"step {finding.first_step:,}" if is_step_exact else wording.onset(finding)]
     if ranks := finding.ranks or report.ranks:
         details.append(wording.rank_phrase(wording.spans(ranks)))
     if finding.provisional:
         details.append("provisional")
-    where = wording.place(finding.location, report.root)
-    line = f"gradwatch: {where}: {finding.severity}[{finding.rule}]: {finding.message} ({', '.join(details)})"
+    return _wrapped(f"gradwatch: {where}: {finding.severity}[{finding.rule}]: {finding.message} ({', '.join(details)})")
+
+
+def _wrapped(line: str) -> str:
     wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
     return wrapper.fill(wording.printable(line)) + "\n"
 
@@ -63,14 +73,16 @@ class Announcer:
     def printed(self) -> tuple[Finding, ...]:
         return tuple(self._printed)
 
-    def finding(self, finding: Finding, report: Report) -> None:
-        """Print the line for a finding that has just appeared."""
+    def finding(self, finding: Finding, report: Report, moved_from: Finding | None = None) -> None:
+        """Print the line for a finding that has just appeared, or that was `moved_from` at another line until now."""
         if self._quiet:
             return
+        if moved_from in self._printed:
+            self._printed.remove(moved_from)
         shared = self._shared_folder(report)
-        if shared is None or shared.claim(finding, report.root):
+        if shared is None or shared.claim(finding, report.root, moved_from):
             self._printed.append(finding)
-            write_stderr(live_line(finding, report))
+            write_stderr(live_line(finding, report, moved_from))
 
     def incident(self, incident: Incident, report: Report) -> None:
         """Print an incident that has just happened. Each rank prints its own, since each has other samples."""

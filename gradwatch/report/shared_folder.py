@@ -51,18 +51,33 @@ class SharedFolder:
             raise PermissionError(f"{folder} belongs to someone else")
         return cls(folder, since)
 
-    def claim(self, finding: Finding, root: str) -> bool:
-        """Claim the right to announce a finding. Return false only if another process is known to have claimed it."""
+    def claim(self, finding: Finding, root: str, moved_from: Finding | None = None) -> bool:
+        """Claim the right to announce a finding. Return false only if another process is known to have claimed it.
+
+        `moved_from` is the same finding at its earlier line. That line is then free for findings of other steps.
+        """
+        if moved_from and self._create(self._marker(moved_from, root, f"moved{moved_from.first_step}")):
+            with suppress(OSError):
+                self._marker(moved_from, root, "said").unlink()
+        with suppress(OSError):
+            if not moved_from and self._is_fresh(self._marker(finding, root, f"moved{finding.first_step}")):
+                return False  # another process has announced it here, and has found its line since
+        return self._create(self._marker(finding, root, "said"))
+
+    def _marker(self, finding: Finding, root: str, suffix: str) -> Path:
         # The finding's tensors are left out of the key, since more may join as the run goes on.
         rule, file, line, _ = identity(finding, root)
-        path = self.path / f"{_digest((rule, file, line))}.said"
+        return self.path / f"{_digest((rule, file, line))}.{suffix}"
+
+    def _create(self, marker: Path) -> bool:
+        """Create a marker file. Return false only if this job is known to have created it already."""
         with suppress(OSError):
             try:
-                path.touch(exist_ok=False)
+                marker.touch(exist_ok=False)
             except FileExistsError:
-                if self._is_fresh(path):
+                if self._is_fresh(marker):
                     return False
-                path.touch()
+                marker.touch()
         return True
 
     def post(self, name: str, report: Report) -> None:

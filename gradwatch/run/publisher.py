@@ -3,6 +3,9 @@
 `coordinator.py` calls it each time that it has asked the rules for their findings. An *incident* is a sudden spike or
 NaN. It prints the news, brings the saved report up to date, opens the debugger under `--pdb`, and under `strict` gives
 the exception to raise. Notes are saved, but not announced.
+
+A rule may learn a better line for a finding later. Such a finding has *moved*: its new line is announced, but it is not
+announced or raised as a new finding.
 """
 
 from __future__ import annotations
@@ -19,7 +22,10 @@ from gradwatch.run.settings import Settings
 
 
 class Publisher:
-    """A publisher remembers what it has announced and raised, so that it does each once for a rule and a line."""
+    """A publisher remembers what it has announced and raised, so that it does each once for a rule and a line.
+
+    A finding that moves takes that memory along, so that another one at its old line counts as new.
+    """
 
     def __init__(
         self,
@@ -41,8 +47,8 @@ class Publisher:
         self._report = report
         self._open_debugger = open_debugger
         self._standing: set[tuple[Hashable, Severity]] = set()
-        self._announced: set[Hashable] = set()
-        self._raised: set[Hashable] = set()
+        self._announced: dict[Hashable, Finding] = {}
+        self._raised: dict[Hashable, Finding] = {}
 
     def findings(self, findings: Sequence[Finding]) -> GradientError | None:
         """Take all the findings that stand now, and return the exception that the program is to get, if any."""
@@ -50,9 +56,12 @@ class Publisher:
             return None
         self._standing = keys
         report = self._report()
-        for finding in report.findings:
-            if _key(finding) not in self._announced and finding.severity != "note":
-                self._announced.add(_key(finding))
+        faults = [finding for finding in report.findings if finding.severity != "note"]
+        for earlier, finding in _follow_moves(self._announced, faults):
+            self._announcer.finding(finding, report, moved_from=earlier)
+        for finding in faults:
+            if _key(finding) not in self._announced:
+                self._announced[_key(finding)] = finding
                 self._announcer.finding(finding, report)
         if self._autosave:
             self._autosave.save(report)
@@ -76,9 +85,10 @@ class Publisher:
     def unraised_error(self, report: Report) -> GradientError | None:
         """In strict mode, return the exception for the first certain error not raised yet, and count it as raised."""
         errors = _certain_errors(report) if self._is_strict else []
+        _follow_moves(self._raised, errors)
         if (finding := next((error for error in errors if _key(error) not in self._raised), None)) is None:
             return None
-        self._raised.add(_key(finding))
+        self._raised[_key(finding)] = finding
         where = f"{finding.location.file}:{finding.location.line}"
         return GradientError(f"{finding.rule}: {finding.message}\n  at {where}\n  help: {finding.help}", report)
 
@@ -94,6 +104,30 @@ class Publisher:
 def _certain_errors(report: Report) -> list[Finding]:
     """Return the errors, less the provisional ones, which the rest of the run may yet disprove."""
     return [finding for finding in report.findings if finding.severity == "error" and not finding.provisional]
+
+
+def _follow_moves(known: dict[Hashable, Finding], standing: Sequence[Finding]) -> list[tuple[Finding, Finding]]:
+    """Put each `known` finding that has moved under its new key. Return each as it was, and as it is now."""
+    moves = []
+    for key, earlier in list(known.items()):
+        alike = [finding for finding in standing if _is_same_fault(earlier, finding)]
+        if key in map(_key, alike):
+            continue
+        for finding in alike:
+            # One fault may have had findings at several lines. If one of them goes, it has not moved to another.
+            if _key(finding) not in known or not _is_same_fault(known[_key(finding)], finding):
+                del known[key]
+                known.setdefault(_key(finding), finding)
+                moves.append((earlier, finding))
+                break
+    return moves
+
+
+def _is_same_fault(earlier: Finding, later: Finding) -> bool:
+    """Do these findings, whatever their lines, have the same rule and first step, and share a tensor or the message?"""
+    if (earlier.rule, earlier.first_step) != (later.rule, later.first_step):
+        return False
+    return earlier.message == later.message or not set(earlier.tensors).isdisjoint(later.tensors)
 
 
 def _key(finding: Finding) -> Hashable:

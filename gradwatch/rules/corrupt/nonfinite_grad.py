@@ -79,6 +79,7 @@ class NonfiniteGrad(Rule):
         if event.is_repeat:
             if draft and event.leaves[0] is next(iter(draft.leaves)):  # the draft describes its first model
                 located = self._draft(event)
+                self.outbox.should_publish |= draft.site.file_line != located.site.file_line
                 draft.site = located.site
                 draft.lines[:2] = located.lines[:2]  # the operation and the backward pass
         elif draft:
