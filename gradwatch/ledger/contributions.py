@@ -169,7 +169,8 @@ class Contributions(LedgerState):
     def _continue_steps(self, source: BackwardSite, leaves: Leaves, cohorts: list[Cohort]) -> None:
         """Let new leaves go on with the steps of those that they replace, if the program makes new ones for each step.
 
-        That is so with `w = (w - lr * w.grad).detach().requires_grad_()`, where no tensor is ever seen to change.
+        That is so with `w = (w - lr * w.grad).detach().requires_grad_()`, where no tensor is ever seen to change. Nor
+        is a restart seen, so the report says what the steps of such a line count.
         """
         model = source.hand_model
         if model is None or any(cohort.counts.backwards or cohort.optimizers for cohort in cohorts):
@@ -179,6 +180,7 @@ class Contributions(LedgerState):
             return
         for cohort in cohorts:
             cohort.step = old.first_step
+        source.renewed = source.renewed or leaves
         if source.gauge:
             self.incidents.hand_on(source, source.gauge.leaves, leaves)
 

@@ -115,6 +115,9 @@ class BackwardSite:
     """These are up to `_MOST_TRAINED` of the leaves that its gradient has trained."""
     hand_model: HandModel | None = None
     """This is the model of the latest leaves without an optimizer that it was the first to reach."""
+    renewed: Leaves = ()
+    """If one of its passes has found only new leaves, in place of those of the pass before, these are the first
+    such."""
     usual_loss: float = 0.0
     """This is a slowly decaying maximum of the absolute losses whose gradient was applied."""
     gauge: Gauge | None = None

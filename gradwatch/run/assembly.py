@@ -14,6 +14,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from gradwatch.model.labels import summarise
 from gradwatch.model.report import MOST_PARAMETERS, Finding
 from gradwatch.model.trace import Purpose
 from gradwatch.report.report import Report
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
 
 _PASSES_FOR_CONSTANT_TERM = 3
 """The rule `constant-term` examines the first passes, so a run with fewer than this many may end before it has."""
+_RENEWED = (
+    "a loop makes {names} anew for each backward pass: its steps count those passes, through any restart, and a "
+    "replacement is not counted as an update"
+)
 
 
 class Stage(NamedTuple):
@@ -122,6 +127,9 @@ def details(
     concerned = {name for finding in findings for name in finding.tensors}
     if len(parameters := ledger.parameters.rows()) > MOST_PARAMETERS:
         circumstances.unchecked[f"only the first {MOST_PARAMETERS:,} parameters are listed and counted"] = None
+    for source in ledger.sites.values():
+        if source.renewed:
+            circumstances.unchecked[_RENEWED.format(names=summarise([leaf.name for leaf in source.renewed]))] = None
     too_short = short_runs.unjudged(ledger, parameters, runner.undecided) if stage.is_final else set()
     is_tracing_loss_terms = stage.is_final and observer and Purpose.TERMS in observer.tracing.wanted()
     if is_tracing_loss_terms and ledger.backwards < _PASSES_FOR_CONSTANT_TERM:

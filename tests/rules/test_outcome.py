@@ -49,6 +49,17 @@ def test_an_update_by_hand_with_the_wrong_sign_diverges(run):
     assert finding.values[-1].name == "first seen to grow" and finding.values[-1].value.startswith("model.")
 
 
+def test_a_chain_that_is_heated_by_hand_is_a_note(run):
+    program = """
+        z = torch.full((8,), 1e-3, requires_grad=True)
+        for temperature in torch.logspace(-5, 1.5, 120):
+            (0.5 * z.square().sum()).backward()
+            z.data += -0.1 * z.grad + (0.2 * temperature).sqrt() * torch.randn(8)
+            z.grad = None
+    """
+    assert found(run(SET_UP, program)) == [("diverging-loss", "note")]
+
+
 @pytest.mark.parametrize(
     ("program", "is_noted"),
     [

@@ -675,3 +675,19 @@ def test_gradients_that_are_only_read_after_training_are_no_spike(run):
             saliency = probe.grad.abs()
     """
     assert run(MODEL, program).report.incidents == []
+
+
+def test_a_report_says_what_steps_count_where_a_loop_makes_new_leaves(run):
+    program = """
+        for trial in range(2):
+            w = torch.zeros(4, 1, requires_grad=True)
+            for step in range(1, 41):
+                ((x @ w - y).square().mean() + (torch.nan if (trial, step) == (1, 5) else 0)).backward()
+                {update}
+    """
+    anew = run(MODEL, program.format(update="w = (w - 0.05 * w.grad).detach().requires_grad_()")).report
+    assert [incident.step for incident in anew.incidents] == [45]
+    assert any("makes `w` anew for each backward pass: its steps count those passes" in line for line in anew.unchecked)
+    in_place = run(MODEL, program.format(update="w.data -= 0.05 * w.grad; w.grad = None")).report
+    assert [incident.step for incident in in_place.incidents] == [5]
+    assert not any("anew" in line for line in in_place.unchecked)

@@ -5,6 +5,9 @@ wasted passes of each `backward()` line, and reports them only if the waste recu
 run, with a fixed period, or in most passes. It also reports a model of which no pass was ever applied. A pass that
 `zero_grad()` takes from only some tensors before their step counts too, but only in an unbroken run.
 
+A program that chooses its updates by the data wastes passes too. Its waste has no period, or is all that is left of a
+model's training, so those two kinds are notes.
+
 The engine calls the `@on` methods as the program runs, and `verdicts` each time that it collects findings. A *draft* is
 a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. A pass's `source`
 sums up its `backward()` line, and `source.update` is the latest update that applied that line's gradient. A pass's
@@ -19,13 +22,16 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gradwatch.ledger.facts import Moved, Skipped, Wasted
 from gradwatch.ledger.records import BackwardSite, Cohort, Pass, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import NOWHERE, Leaf, Line, Site
+from gradwatch.model.values import Severity
 from gradwatch.rules.common.queries import leaves_in
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
@@ -37,13 +43,17 @@ _FEWEST_IN_A_ROW = 3
 """A run that begins later needs this many."""
 _FEWEST_PARTIAL = 24
 """It needs this many if the passes were wasted for only some tensors."""
-_MOST_RUNS = 13
+_MOST_RUNS = 65
 """This many of a line's latest runs are kept, to look for a period."""
+_RECENT_GAPS = 8
+"""A period must hold for this many of the latest gaps between runs if there are so many, and for two whole cycles."""
 _PRUNE_EVERY = 64
 _MOST_SITES = 512
 _MOST_MODELS = 1024
+_MOST_COHORTS = 64
 _SMALL_SHARE = 0.1
-"""To waste at most this share of a line's passes, such as the micro-batch left over in each epoch, is a note."""
+"""To waste at most this share of the passes, such as the micro-batch left over in each epoch, is a note."""
+_LEAST_SEVERE_FIRST = ("note", "warning", "error")
 
 
 @dataclass
@@ -54,6 +64,22 @@ class _Run:
     last: int
     make: Callable[[], Draft]
     """This builds the draft. It is called late, since the update that the draft shows may not have run yet."""
+    cohort: Cohort
+    updates_before: int
+    """`cohort` lost the run's first pass, and had been updated this many times by then."""
+
+    @property
+    def has_training_gone_on(self) -> bool:
+        return self.cohort.counts.updates > self.updates_before
+
+
+class _Recurrence(NamedTuple):
+    """Waste has recurred since the run `first`, in `wasted` passes."""
+
+    first: _Run
+    wasted: int
+    regular_runs: list[_Run]
+    """These are the latest runs if they have a period, or the one unbroken run. It is empty for irregular waste."""
 
 
 @dataclass
@@ -69,6 +95,8 @@ class _Waste:
     """This is the earliest run, which may have dropped out of `runs`."""
     count: int = 0
     """This counts all the wasted passes."""
+    count_by_cohort: BoundedDict[Cohort, int] = field(default_factory=lambda: BoundedDict(_MOST_COHORTS))
+    """This counts them for each model, which the first cohort to lose the pass stands for."""
     outliers: int = 0
     """This counts the wasted passes whose loss was over twice that of the applied ones, as when a bad batch is skipped.
     """
@@ -79,36 +107,45 @@ class _Waste:
     last_step: int = 0
     """The latest wasted pass belongs to this step."""
 
-    def recurring(self) -> tuple[_Run, int] | None:
-        """Return the run since which the waste has recurred, and the number of passes wasted from there on.
-
-        Return `None` if it has not recurred, has stopped, or concerns only `outliers`.
-        """
+    def recurrence(self) -> _Recurrence | None:
+        """Return how the waste has recurred, or `None` if it has not, has stopped, or concerns only `outliers`."""
         if self.first is None or self.outliers == self.count:
             return None
-        latest = self.runs[-1]
+        runs = list(self.runs)
+        latest = runs[-1]
         passes_since = self.source.passes - latest.last
-        if not self.is_partial and len(self.runs) > 1 and self._has_pattern(self.first, passes_since):
-            return self.first, self.count
+        gaps = [later.first - earlier.first for earlier, later in itertools.pairwise(runs)]
+        if gaps and not self.is_partial and passes_since <= max(gaps[-3:]) + 1:  # the next run is not overdue
+            # In a very short program, two runs that end at passes n and 2n have to do.
+            is_from_start = len(runs) == 2 and runs[1].last == 2 * runs[0].last and gaps[0] == runs[0].last
+            if is_from_start or _is_periodic(gaps):
+                return _Recurrence(self.first, self.count, runs[-_RECENT_GAPS:])
+            if self.count >= 6 and 3 * self.count >= 2 * self._passes_from(self.first):
+                return _Recurrence(self.first, self.count, regular_runs=[])
         length = latest.last - latest.first + 1
         fewest = _FEWEST_PARTIAL if self.is_partial else _FEWEST_IN_A_ROW
         if latest.first == 1:
             fewest = _FEWEST_FROM_START
-        return (latest, length) if length >= fewest and passes_since <= 1 else None
+        return _Recurrence(latest, length, [latest]) if length >= fewest and passes_since <= 1 else None
 
-    def _has_pattern(self, first: _Run, passes_since: int) -> bool:
-        """Return whether the runs come regularly or cover most passes, and the next one is not overdue."""
-        runs = list(self.runs)
-        gaps = [later.first - earlier.first for earlier, later in itertools.pairwise(runs)]
-        # In a very short program, two runs that end at passes n and 2n have to do.
-        is_from_start = len(runs) == 2 and runs[1].last == 2 * runs[0].last and gaps[0] == runs[0].last
-        # The gaps may repeat in a cycle of up to three, where the end of an epoch shifts them.
-        recent = gaps[-8:]
-        is_periodic = any(len(gaps) >= 3 * cycle - 1 and recent[cycle:] == recent[:-cycle] for cycle in (1, 2, 3))
-        passes = self.source.passes - first.first + 1
-        is_two_thirds = self.count >= 6 and 3 * self.count >= 2 * passes
-        is_overdue = passes_since > max(gaps[-3:]) + 1
-        return (is_from_start or is_periodic or is_two_thirds) and not is_overdue
+    def is_small(self, recurrence: _Recurrence) -> bool:
+        """Return whether only a small share of the line's passes is wasted, and of each model's."""
+        shares = [count / cohort.counts.backwards for cohort, count in self.count_by_cohort.items()]
+        return max([recurrence.wasted / self._passes_from(recurrence.first), *shares]) <= _SMALL_SHARE
+
+    def _passes_from(self, run: _Run) -> int:
+        return self.source.passes - run.first + 1
+
+
+def _is_periodic(gaps: list[int]) -> bool:
+    """Return whether the latest gaps repeat in a cycle, which is longer than one where the end of an epoch shifts them,
+    or where clients have different numbers of batches."""
+    for cycle in range(1, len(gaps) // 2 + 1):
+        needed = max(_RECENT_GAPS, 2 * cycle)
+        recent = gaps[-needed:]
+        if len(recent) >= min(3 * cycle - 1, needed) and recent[cycle:] == recent[:-cycle]:
+            return True
+    return False
 
 
 class DiscardedGrad(Rule):
@@ -142,7 +179,8 @@ class DiscardedGrad(Rule):
     limits = """
         A pass counts as used if any of its gradient was read, clipped, applied or open to a hook. The loss must recur
         until the run ends, so a warm-up and an occasional guard are silent. A guard with a fixed period looks like a
-        bug. Losing only a few passes is a note.
+        bug, and so does a model that is kept from learning as a control. It is a note where only a few passes are lost,
+        where they are lost at irregular times, and where a model that did train has stopped.
     """
     evidence = """
         How many of that line's backward passes were thrown away.
@@ -209,9 +247,10 @@ class DiscardedGrad(Rule):
             waste.runs[-1].last += 1
         else:
             make = functools.partial(_draft, backward, cohorts[0], site, overwrites, None if is_partial else step)
-            waste.runs.append(_Run(backward.serial, backward.serial, make))
+            waste.runs.append(_Run(backward.serial, backward.serial, make, cohorts[0], cohorts[0].counts.updates))
         waste.first = waste.first or waste.runs[0]
         waste.count += 1
+        waste.count_by_cohort[cohorts[0]] = waste.count_by_cohort.get(cohorts[0], 0) + 1
         # Until these tensors have been updated, the line's usual loss is that of another model.
         has_trained = backward.is_applied or any(cohort.counts.updates for cohort in cohorts)
         if has_trained and 0 < 2 * backward.source.usual_loss < abs(backward.loss or 0.0):
@@ -241,27 +280,28 @@ class DiscardedGrad(Rule):
             is_training = waste.source.update or waste.is_during_training
             if not is_training:
                 continue
-            recurrence = waste.recurring() or self._whole_training(waste)
+            recurrence = waste.recurrence() or self._whole_training(waste)
             if recurrence is None:
                 continue
-            run, count = recurrence
-            line = waste.source.site.file_line
-            draft = drafts.setdefault(line, run.make())
+            draft = recurrence.first.make()
+            draft.severity = _severity(waste, recurrence, draft.severity == "error", is_cut_short)
+            if draft.severity == "note" and not waste.is_small(recurrence):
+                draft.help = f"nothing, if these passes are meant to be skipped; otherwise {draft.help}"
             draft.leaves.update(waste.leaves)
-            draft.count += count
+            draft.count = recurrence.wasted
+            line = waste.source.site.file_line
+            if earlier := drafts.get(line):
+                draft = _joined(earlier, draft)
+            drafts[line] = draft
             total = sum(source.passes for source in self.ledger.sites() if source.site.file_line == line)
             passes = counted(max(total, draft.count), "backward pass")
             draft.evidence = f"{draft.count} of {passes} from that line went unused"
-            if draft.severity is None and count <= _SMALL_SHARE * (waste.source.passes - run.first + 1):
-                draft.severity = "note"
             if waste.is_partial:
                 draft.evidence += " for these tensors"
-                draft.severity = "note" if is_cut_short else None  # a warm-up that had not ended looks the same
         return iter(drafts.values())
 
-    def _whole_training(self, waste: _Waste) -> tuple[_Run, int] | None:
-        """Return the first run and the count if a model has lost every pass while its optimizer stepped, or else
-        `None`.
+    def _whole_training(self, waste: _Waste) -> _Recurrence | None:
+        """Return all the waste if a model has lost every pass while its optimizer stepped, or else `None`.
 
         Other models may share the `backward()` line, and then its passes show no pattern.
         """
@@ -269,13 +309,41 @@ class DiscardedGrad(Rule):
         if waste.first is None or waste.is_partial or waste.count < _FEWEST_IN_A_ROW or not cohorts:
             return None
         has_never_trained = all(cohort.is_stepped and not cohort.counts.updates for cohort in cohorts)
-        return (waste.first, waste.count) if has_never_trained else None
+        return _Recurrence(waste.first, waste.count, [waste.first]) if has_never_trained else None
+
+
+def _severity(waste: _Waste, recurrence: _Recurrence, is_step_wasted: bool, is_cut_short: bool) -> Severity:
+    """Judge recurring waste. `is_step_wasted` means that an update found nothing of its first pass to apply.
+
+    It is an error only if no pass of that call was ever applied, since otherwise the program may be choosing.
+    """
+    if waste.is_partial:
+        return "note" if is_cut_short else "warning"  # a warm-up that had not ended looks the same
+    if waste.source.update is None and is_step_wasted:
+        return "error"
+    if waste.is_small(recurrence):
+        return "note"
+    if waste.source.update is None:
+        return "warning"
+    for run in recurrence.regular_runs:
+        has_stepped_in_vain = not run.cohort.counts.updates and (is_step_wasted or run.cohort.is_stepped)
+        if run.has_training_gone_on or has_stepped_in_vain:
+            return "warning"
+    return "note"
+
+
+def _joined(*drafts: Draft) -> Draft:
+    """Return the first of the most severe drafts of one line, with the tensors and counts of them all."""
+    worst = max(drafts, key=lambda draft: _LEAST_SEVERE_FIRST.index(draft.severity))
+    worst.leaves = {leaf: None for draft in drafts for leaf in draft.leaves}
+    worst.count = sum(draft.count for draft in drafts)
+    return worst
 
 
 def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: Update | None) -> Draft:
     """Describe the first pass of a run. `step` is an update that found nothing at all to apply.
 
-    Such a step, or an overwrite, makes it an error.
+    Such a step, or an overwrite, makes it an error, which `_severity` may then lower.
     """
     verb = "overwritten" if overwrites else "cleared"
     update = step or cohort.latest.update

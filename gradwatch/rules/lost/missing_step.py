@@ -14,7 +14,7 @@ the latest update that applied that line's gradient. Its `consumers` are the opt
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from gradwatch.ledger.facts import Applied, FirstRead, Wasted
 from gradwatch.ledger.records import BackwardSite, Cohort, OptimizerRecord
@@ -139,43 +139,67 @@ class MissingStep(Rule):
             )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Report the dropped updates, and then either an empty optimizer or each optimizer that never steps."""
+        """Report the dropped updates, and then either an empty optimizer or the optimizers that never step."""
         if self._dropped:
             yield from self._dropped_updates()
         cohorts = list(self.ledger.cohorts())
         if self._empty_optimizer and not any(cohort.counts.updates or cohort.counts.moves > 1 for cohort in cohorts):
             yield _holds_nothing(self._empty_optimizer, leaves_in(cohorts))
             return
-        waiting = filter(self._is_waiting, cohorts)
-        by_newest_optimizer = grouped(waiting, lambda cohort: cohort.optimizers[-1] if cohort.optimizers else None)
-        for optimizer, group in by_newest_optimizer.items():
-            yield self._never_steps(optimizer, group, is_cut_short)
+        for group in grouped(filter(self._is_waiting, cohorts), self._cause).values():
+            yield self._never_steps(group, is_cut_short)
 
-    def _never_steps(self, optimizer: OptimizerRecord | None, cohorts: list[Cohort], is_cut_short: bool) -> Draft:
-        """Describe the cohorts of one optimizer that get gradients and no update, or with `None` those in no optimizer.
+    def _cause(self, cohort: Cohort) -> Hashable:
+        """Return what the cohorts of one finding share, or `None` for all those that no optimizer holds.
 
-        It is an error, but only a warning if their `backward()` line does train something else, and a note without an
-        optimizer. It is a note too if that call's passes are also thrown away for a model that does train, as when
-        candidates are timed and only some are kept.
+        It is their `backward()` call, and the optimizer's name unless that call does train other models.
+        """
+        if not cohort.optimizers:
+            return None
+        source = self._source(cohort)
+        return source, None if source.update else cohort.optimizers[-1].name
+
+    def _source(self, cohort: Cohort) -> BackwardSite:
+        """Return the `backward()` call that a step should follow.
+
+        That is the latest to reach the cohort. If it trains another model, one whose gradient nothing uses is
+        preferred.
+        """
+        assert cohort.latest.backward
+        latest = cohort.latest.backward.source
+        if not latest.update:
+            return latest
+        optimizer = cohort.optimizers[-1] if cohort.optimizers else None
+        unused = (source for source in self.ledger.sites() if not source.consumers and source.passes > 1)
+        return next((source for source in unused if optimizer in source.owners), latest)
+
+    def _never_steps(self, cohorts: list[Cohort], is_cut_short: bool) -> Draft:
+        """Describe cohorts that get gradients and no update.
+
+        It is an error, but only a warning if their `backward()` call does train something else, and a note without an
+        optimizer. It is a note too if that call's passes are also thrown away for a model that does train. The program
+        is then seen to choose which passes to apply, as among candidates or experts.
         """
         first = max(cohorts, key=lambda cohort: cohort.counts.backwards)
-        assert first.latest.backward
-        source = first.latest.backward.source
-        if source.update:  # that line trains another model, so prefer one whose gradient nothing uses
-            unused = (other for other in self.ledger.sites() if not other.consumers and other.passes > 1)
-            source = next((other for other in unused if optimizer in other.owners), source)
-        severity: Severity | None
+        optimizer = first.optimizers[-1] if first.optimizers else None
+        source = self._source(first)
+        severity: Severity | None = None
+        fix = None
         if optimizer:
-            message = f"`{optimizer.name}.step()` never runs, so the gradients of {TENSOR_NAMES} are never applied"
-            advice = (
-                f"call `{optimizer.name}.step()` after `backward()`, and check that any condition around it comes true"
-            )
-            if source.update:
-                severity = "warning"
-            elif any(other.steps for other in self._wasted_for.get(source, ())):
+            call = f"`{optimizer.name}.step()`"
+            others = {cohort.optimizers[-1].name for cohort in cohorts} - {optimizer.name}
+            likewise = f", nor that of {counted(len(others), 'other optimizer')}" if others else ""
+            message = f"{call} never runs{likewise}, so the gradients of {TENSOR_NAMES} are never applied"
+            advice = f"call {call} after `backward()`, and check that any condition around it comes true"
+            if any(other.steps for other in self._wasted_for.get(source, ())):
                 severity = "note"
+            elif source.update:
+                severity = "warning"
+            # Where the call takes turns between models, a step after it would run for the others' passes too.
+            if others or (source.update and source.passes > first.counts.backwards):
+                advice = "step each optimizer after its own model's `backward()`, and check any condition around that"
             else:
-                severity = None
+                fix = fixes.AddStep(source.site, optimizer.name)
         else:
             message = f"the gradients of {TENSOR_NAMES} are computed again and again, and nothing uses them"
             advice = "to train, update the tensors after `backward()`, with an optimizer's `step()` or by hand"
@@ -196,7 +220,7 @@ class MissingStep(Rule):
             dict.fromkeys(leaves_in(cohorts)),
             count=first.counts.backwards,
             evidence=_evidence(first),
-            fix=fixes.AddStep(source.site, optimizer.name) if optimizer else None,
+            fix=fix,
             severity=severity,
             min_count_to_report_at_end=min_count if is_cut_short and may_be_accumulating else _MIN_PASSES_AT_END,
             min_count_to_report_live=min_count,

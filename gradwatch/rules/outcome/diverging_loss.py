@@ -6,7 +6,7 @@ run's curves. A `Curve` holds in `values` one model's losses, or else its gradie
 `low` and a `high`. An `Onset` has the step at which the rise began, and what the learning rate did just before.
 
 Growth can be meant, as with rising returns, so the rule warns only where the weights change a great deal in each update
-or the loss is still running away. Otherwise it gives a note.
+of an optimizer, or the loss is still running away. Otherwise it gives a note.
 """
 
 from __future__ import annotations
@@ -76,7 +76,8 @@ class DivergingLoss(Rule):
     limits = """
         A spike that recovers is silent; it is an [incident](long-jobs.md#incidents). It warns where the weights show
         the damage or the loss runs away. Otherwise it is a note, as for a sweep, a search for the learning rate, a GAN
-        or growing returns. Ascent that is written by hand can get the warning.
+        or growing returns. An update by hand may be meant to ascend or to add noise, so there the loss must have grown
+        a billionfold.
     """
     evidence = """
         The first and the last loss and gradient norm. It also gives the learning rate and the norm around the step at
@@ -132,7 +133,8 @@ class DivergingLoss(Rule):
         """Return whether the updates are wrecking the weights, or the loss is huge and rose tenfold in the rise's
         second half.
 
-        A loss that is small, or is recovering, is not harmful.
+        A loss that is small, or is recovering, is not harmful. Only an optimizer is known to aim at a lower loss, so
+        the size of an update by hand is no evidence.
         """
         end = end_level(curve)
         rise = curve.values.between(onset.step)
@@ -140,7 +142,7 @@ class DivergingLoss(Rule):
         if end < _SMALLEST_LOSS or _RECOVERY * max(curve.values.last(curves.LATEST)) < peak:
             return False
         middle = (onset.step + curve.last_step) // 2
-        change = curves.latest_change(self.ledger, curve)
+        change = curves.latest_change(self.ledger, curve) if _has_optimizer(curve) else 0.0
         is_far = has_grown(curve, _RUNAWAY if change >= _STEADY_CHANGE else _FAR_RUNAWAY)
         is_still_growing = end >= _LATE_GROWTH * mean_of(curve.values.between(middle, middle))
         return change >= _LARGE_CHANGE or (is_far and is_still_growing)
@@ -153,7 +155,7 @@ class DivergingLoss(Rule):
             for measured in (curve, updates)
         )
         is_certain = not may_be_meant and self._is_harmful(curve, onset)
-        advice = _ADVICE if curve.owner and curve.owner.steps else _ADVICE_FOR_UPDATES_BY_HAND
+        advice = _ADVICE if _has_optimizer(curve) else _ADVICE_FOR_UPDATES_BY_HAND
         if onset.has_lr_jump:
             advice = "check what raised the learning rate just before, and keep it lower"
         if not is_certain or curves.is_adversarial(self.ledger, curve):
@@ -173,3 +175,8 @@ class DivergingLoss(Rule):
             min_count_to_report_live=PROVISIONAL_AFTER,
             last_ok_step=onset.last_ok_step,
         )
+
+
+def _has_optimizer(curve: Curve) -> bool:
+    """Return whether an optimizer's steps update the curve's model, and not the program by hand."""
+    return bool(curve.owner and curve.owner.steps)
