@@ -209,6 +209,7 @@ class Contributions(LedgerState):
                 cohort.counts.reads += 1
                 self._mark(cohort, "read", event.site)
             cohort.grad.read_at = cohort.latest.read = event.site
+            cohort.latest.read_after_update = self.updates.count
             cohort.grad.unsynced = None  # the program may be averaging it over the ranks itself
             for backward in cohort.grad.pending:
                 backward.is_used = True
@@ -294,6 +295,8 @@ class Contributions(LedgerState):
                 cohort.grad.applied_by = cohort.grad.read_before = None
             if not cohort.grad.pending:
                 cohort.grad.read_at = None
+            if cohort.optimizers and not cohort.counts.backwards:
+                self.updates.handed_on = self.backwards
             cohort.grad.is_foreign = True
             cohort.grad.is_zero = cohort.grad.is_scaled = False
             cohort.grad.unsynced = None

@@ -193,8 +193,7 @@ class Ledger(Contributions):
     def _count_update(self, cohort: Cohort) -> int:
         """Count an update that was seen as a change of the weights, and return its step."""
         self._order += 1
-        self.step = self.updates.add(None, [cohort])
-        self.updates.is_idle = False
+        self.step = self.updates.add_by_hand(cohort)
         return self.step
 
     def _apply(self, owner: Owner, site: Site, cohorts: list[Cohort], step: int, event: ev.Step | None = None) -> None:

@@ -273,6 +273,8 @@ class Latest:
 
     backward: Pass | None = None
     read: Site | None = None
+    read_after_update: int = 0
+    """This is the run's count of updates at that read."""
     clear: Site | None = None
     clear_after_pass: int = 0
     """This is the run's count of passes at that clear."""

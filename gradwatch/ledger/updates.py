@@ -24,6 +24,8 @@ class UpdateCounter:
         """These owners have taken part in the current update. `contributions.py` empties the set at each pass."""
         self.is_idle = False
         """This tells whether all those owners found no gradient. `ledger.py` unsets it when one applies some."""
+        self.handed_on = 0
+        """After this many passes the program last wrote a `.grad` for an optimizer whose tensors no pass reaches."""
 
     def is_new(self, owner: Owner, cohorts: list[Cohort]) -> bool:
         """Tell whether this owner would begin another update.
@@ -65,6 +67,23 @@ class UpdateCounter:
         for cohort in cohorts:
             cohort.step, cohort.stepped_in = step, count
         return step
+
+    def add_by_hand(self, cohort: Cohort) -> int:
+        """Count a change of the cohort's weights that follows a read of its gradient, and give the number of its step.
+
+        For tensors in no optimizer, it is no update of its own if the gradient has gone to another: an optimizer has
+        been handed a gradient since the pass, or an update has run between the read and a later pass. The weights are
+        then being copied, as from a server to its workers.
+        """
+        latest = cohort.latest
+        is_handed_on = latest.backward is not None and latest.backward.number <= self.handed_on
+        follows_another = not self.owners and latest.read_after_update < self.count
+        if cohort.optimizers or not (is_handed_on or follows_another):
+            step = self.add(None, [cohort])
+            self.is_idle = False
+            return step
+        cohort.step += 1
+        return cohort.step
 
 
 def step_of(backward: Pass, cohorts: list[Cohort]) -> int:

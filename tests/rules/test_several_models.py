@@ -691,3 +691,52 @@ def test_a_report_says_what_steps_count_where_a_loop_makes_new_leaves(run):
     in_place = run(MODEL, program.format(update="w.data -= 0.05 * w.grad; w.grad = None")).report
     assert [incident.step for incident in in_place.incidents] == [5]
     assert not any("anew" in line for line in in_place.unchecked)
+
+
+WORKERS = """
+import copy
+workers = [copy.deepcopy(model) for _ in range(4)]
+for turn in range(20):
+    for worker in workers:
+        worker.load_state_dict(model.state_dict())
+        worker.zero_grad()
+        nn.functional.mse_loss(worker(x), y).backward()
+    for name, weight in model.named_parameters():
+        mean = sum(worker.get_parameter(name).grad for worker in workers) / 4
+        {update}
+    {step}
+workers[0].load_state_dict(model.state_dict())
+"""
+
+
+@pytest.mark.parametrize(
+    ("update", "step"), [("weight.grad = mean", "optimizer.step()"), ("weight.data -= 0.01 * mean", "pass")]
+)
+def test_workers_that_reload_the_servers_weights_add_no_updates(run, update, step):
+    report = run(SGD, WORKERS.format(update=update, step=step)).report
+    assert (report.findings, report.updates) == ([], 20)
+
+
+@pytest.mark.parametrize(
+    "hand_on", ["meta.grad = weight.grad + (0 if meta.grad is None else meta.grad)", "meta.grad += weight.grad"]
+)
+def test_a_learner_that_is_reset_for_each_task_counts_its_own_updates_and_the_outer_ones(run, hand_on):
+    program = f"""
+        import copy
+        learner = copy.deepcopy(model)
+        for turn in range(10):
+            for meta in model.parameters():
+                meta.grad = torch.zeros_like(meta)
+            for task in range(3):
+                learner.load_state_dict(model.state_dict())
+                for inner in range(3):
+                    learner.zero_grad()
+                    nn.functional.mse_loss(learner(x), y + task).backward()
+                    for meta, weight in zip(model.parameters(), learner.parameters()):
+                        if inner < 2:
+                            weight.data -= 0.01 * weight.grad
+                        else:
+                            {hand_on}
+            optimizer.step()
+    """
+    assert run(SGD, program).report.updates == 10 * (3 * 2 + 1)

@@ -92,7 +92,8 @@ class LeafEvents:
             for item in items:
                 events += item() if callable(item) else [item]
             by_history.setdefault(tuple(events), []).append(tracked)
-        for history, group in by_history.items():
-            leaves = leaves_of(group)
+        # Weights may have been changed because of what happened to other leaves' gradients, so they come last.
+        for history in sorted(by_history, key=lambda history: ev.WeightsMoved in map(type, history)):
+            leaves = leaves_of(by_history[history])
             for event in history:
                 self._observer.emit(replace(event, leaves=leaves))
