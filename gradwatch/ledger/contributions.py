@@ -109,6 +109,9 @@ class Contributions(LedgerState):
         # The leaves show which model the pass is for, and so its step. `backward.owners` is empty in its first part.
         if not cohorts[0].counts.backwards and not backward.owners:
             self._continue_steps(source, event.leaves, cohorts)
+            is_model = cohorts[0].optimizers or event.leaves[0].is_parameter
+            if is_model and self.on_new_model and self.updates.count:
+                self.on_new_model()
         step = cohorts[0].step + 1 if len(cohorts) == 1 else step_of(backward, cohorts)
         self.step = backward.step = max(step, backward.step) if backward.owners else step
         if self._early_moments and backward is self.latest:

@@ -60,8 +60,8 @@ class LedgerState:
         self.squares: Sequence[float | None] | None = None
         """These are the squared gradient norms of the leaves in the step that is being recorded, if they are known."""
         self.on_new_model: Callable[[], None] | None = None
-        """This is called when, in mid-run, an optimizer takes on tensors that have never been updated. It is called
-        once for each of their cohorts."""
+        """This is called when, in mid-run, a pass's first leaf is a parameter or an optimizer's, and has had no
+        pass."""
         self.sites = BoundedDict[Site, BackwardSite](MOST_SITES)
         """This has a record for each line that calls `backward()`."""
         self.optimizers: dict[Optimizer, OptimizerRecord] = {}
@@ -133,8 +133,6 @@ class LedgerState:
         for cohort in self.cohorts.exactly(event.leaves):
             others = (other for other in cohort.optimizers[-_MOST_HOLDERS:] if other.is_alive and other is not record)
             cohort.optimizers = (*others, record)
-            if self.on_new_model and self.updates.count and not cohort.counts.updates:
-                self.on_new_model()
         record.leaves = event.leaves
         record.repeated = event.repeated
         record.has_empty_group = event.has_empty_group

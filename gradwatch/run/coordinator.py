@@ -50,6 +50,9 @@ _FREQUENT_REVIEW_GAP = 8
 _COHORTS_PER_PASS = 4
 """A review goes through every cohort (a group of tensors with one history), so the gap is at least one pass for this
 many of them."""
+_FIRST_NEW_MODELS = 32
+_PASSES_PER_NEW_MODEL = 256
+"""The first models that join in mid-run each have a step sampled, and then one more for every so many passes."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ class Coordinator:
         self.runner = Runner(rules, self._request, self.failed)
         self._ledger = ledger = self.runner.ledger
         ledger.on_new_model = self._sample_next_step
+        self._new_models_read = 0
 
         # The observer reads these three directly.
         self.record = self.runner.dispatch
@@ -242,8 +246,14 @@ class Coordinator:
                 self._callbacks.on_rank()
 
     def _sample_next_step(self) -> None:
-        """Have the values of a new model's next step read. It might otherwise end before any step is measured."""
-        self._request(Request("new models", Measurement.VALUES, frozenset(), self._ledger.backwards + 2))
+        """Have the values of a new model's next step read. It might otherwise end before any step is measured.
+
+        Where there are very many, as with a federation's clients, a budget limits that.
+        """
+        passes = self._ledger.backwards
+        if self._new_models_read < _FIRST_NEW_MODELS + passes // _PASSES_PER_NEW_MODEL:
+            self._new_models_read += 1
+            self._request(Request("new models", Measurement.VALUES, frozenset(), passes + 1))
 
     def _request(self, request: Request) -> None:
         """Pass a rule's request for a measurement on to the observer."""

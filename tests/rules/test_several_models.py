@@ -740,3 +740,26 @@ def test_a_learner_that_is_reset_for_each_task_counts_its_own_updates_and_the_ou
             optimizer.step()
     """
     assert run(SGD, program).report.updates == 10 * (3 * 2 + 1)
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        "[i for i in range(3) for _ in range(40)]",
+        "[i for step in range(120) for i in range(3) if step % (i + 1) == 0]",
+        "[i for step in range(40) for i in range(3)[:: 1 if step % 2 else -1]]",
+        "[i for step in range(20) for i in (0, 0, 1, 1, 0, 0, 2)]",
+    ],
+    ids=["one after another", "at different rates", "back and forth", "one in seven"],
+)
+def test_a_dead_layer_is_found_in_whatever_order_the_models_train(run, order):
+    program = f"""
+        nets = [nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)) for _ in range(3)]
+        nn.init.constant_(nets[2][0].bias, -50.0)
+        optimizers = [torch.optim.SGD(net.parameters(), lr=0.01) for net in nets]
+        for i in {order}:
+            optimizers[i].zero_grad()
+            nn.functional.mse_loss(nets[i](x), y).backward()
+            optimizers[i].step()
+    """
+    assert all(name.startswith("nets[2]") for name in run(MODEL, program).only("dead-grad").tensors)

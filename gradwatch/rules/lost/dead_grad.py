@@ -57,7 +57,8 @@ _SMALL_SHARE = 0.1
 _MOST_PROBES = 4
 """A leaf gets this many probes, and one more for every `PROVISIONAL_AFTER` steps."""
 _UPDATES_BEFORE_PROBE = 2
-_MOST_OTHER_MODELS = 16
+_LONGEST_TURN = 24
+"""A request waits at most this many passes of other models for the next of its own."""
 _MOST_LEAVES = 100_000
 _MOST_KEPT = 10_000
 """While more leaves than this have zeros, a freed one is forgotten even if it has a cause."""
@@ -196,14 +197,22 @@ class DeadGrad(Rule):
                 zeros.is_probed = True
                 to_probe.add(leaf)
             is_undecided |= zeros.streak.count < _LEAST_CHECKS and (may_probe or zeros.cause is not None)
+        if not (is_undecided or to_probe):
+            return
+        wait = max(map(self._passes_until_turn, set(cohorts.values())))
         if to_probe:
-            self._probe(to_probe)
-        if is_undecided or to_probe:
-            self.ask(Measurement.VALUES, passes=4 + self._other_models())
+            self._probe(to_probe, wait)
+        self.ask(Measurement.VALUES, passes=4 + wait)
 
-    def _other_models(self) -> int:
-        """Count the other models, each of which may take a turn before this one's next pass."""
-        return min(max(self.ledger.count_models() - 1, 0), _MOST_OTHER_MODELS)
+    def _passes_until_turn(self, cohort: Cohort) -> int:
+        """Estimate how many passes of other models may come before this one's next.
+
+        It allows for twice the usual number, since the models may change their order or step at different rates.
+        """
+        usual = max(self.ledger.count_models() - 1, 0)
+        if usual and cohort.optimizers and (optimizer := cohort.optimizers[-1]).steps > 1:
+            usual = max(usual, (optimizer.last_pass - optimizer.first_pass) // (optimizer.steps - 1) - 1)
+        return min(2 * usual, _LONGEST_TURN)
 
     def _take_causes(self, zero: frozenset[Leaf], is_all_zero: bool) -> None:
         """Keep those causes from the latest probe that deserve a finding."""
@@ -223,11 +232,14 @@ class DeadGrad(Rule):
             if is_fault:
                 zeros.cause = cause
 
-    def _probe(self, leaves: set[Leaf]) -> None:
-        """Have the passes of the next update traced, to find what makes these leaves' gradients zero."""
+    def _probe(self, leaves: set[Leaf], wait: int) -> None:
+        """Have the passes of the next update traced, to find what makes these leaves' gradients zero.
+
+        Up to `wait` passes of other models may come first.
+        """
         self._probes.update(leaves)
         passes_per_update = self.ledger.backwards // max(self.ledger.updates, 1)
-        passes = max(2, passes_per_update) + self._other_models()
+        passes = max(2, passes_per_update) + wait
         self.ask(Measurement.FORWARD_TRACE, leaves, passes, Purpose.ZEROS)
         self.ask(Measurement.VALUES, passes=passes, purpose=Purpose.ZEROS)
 

@@ -61,8 +61,9 @@ class MissingStep(Rule):
         -     optimizer.step()
     """
     limits = """
-        Where no optimizer holds the tensors it is a note, since timing loops and tests look the same. So it is where
-        the same call's passes are also thrown away for a model that does train. Gradient that is never cleared may be a
+        Where no optimizer holds the tensors it is a note, since timing loops and tests look the same. Where the same
+        `backward()` call trains another model it is a warning, or a note if that model's passes are sometimes thrown
+        away too. Gradient that is never cleared may be a
         long accumulation, so the finding comes late.
     """
     evidence = """
