@@ -139,6 +139,10 @@ class Contributions(LedgerState):
             if not cohort.optimizers:
                 if cohort.hand_model is None:
                     cohort.hand_model = self._join_hand_model(backward, cohort, cohorts)
+                earlier = cohort.latest.backward
+                # Its first pass went through several models, and only the update showed whose step that was.
+                if earlier and earlier.step < cohort.first_step and not cohort.counts.updates:
+                    cohort.first_step, cohort.step = earlier.step, earlier.step - 1
                 backward.hand_model = backward.hand_model or cohort.hand_model
                 backward.unowned += (cohort,)
                 if len(self._unowned) < _MOST_UNOWNED:
