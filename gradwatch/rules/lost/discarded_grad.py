@@ -19,7 +19,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -276,11 +276,12 @@ class DiscardedGrad(Rule):
         `is_cut_short` means that the program was stopped from outside.
         """
         drafts: dict[Line, Draft] = {}
+        wasted: Counter[Line] = Counter()
         for waste in self._wastes.values():
             is_training = waste.source.update or waste.is_during_training
             if not is_training:
                 continue
-            recurrence = waste.recurrence() or self._whole_training(waste)
+            recurrence = self._whole_training(waste) or waste.recurrence()
             if recurrence is None:
                 continue
             draft = recurrence.first.make()
@@ -293,9 +294,10 @@ class DiscardedGrad(Rule):
             if earlier := drafts.get(line):
                 draft = _joined(earlier, draft)
             drafts[line] = draft
+            wasted[line] += waste.count
             total = sum(source.passes for source in self.ledger.sites() if source.site.file_line == line)
-            passes = counted(max(total, draft.count), "backward pass")
-            draft.evidence = f"{draft.count} of {passes} from that line went unused"
+            passes = counted(max(total, wasted[line]), "pass")
+            draft.evidence = f"{wasted[line]:,} of {passes} of this `backward()` had their gradient thrown away"
             if waste.is_partial:
                 draft.evidence += " for these tensors"
         return iter(drafts.values())
