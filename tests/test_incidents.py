@@ -181,11 +181,18 @@ def test_a_capture_replays_to_the_same_loss(run, tmp_path, on_host, loop, count)
     outcome = run(DATA, FAULTS["target"], LOOPS[loop], capture=tmp_path / "incidents")
     [incident], model = outcome.report.incidents, outcome.variables["model"]
     saved = torch.load(incident.capture, weights_only=True)
-    assert (saved["step"], len(saved["batches"])) == (150, count)
+    assert (saved["step"], len(saved["batches"]), saved["other_batches"]) == (150, count, [])
     assert saved["optimizers"]["optimizer"]["state"][0]["step"] == 149
     model.load_state_dict(saved["models"]["model"])
     torch.set_rng_state(saved["rng"])
     assert incident.value in [(outcome.variables["loss"](*batch) / count).item() for batch in saved["batches"]]
+
+
+def test_a_capture_holds_both_batches_where_it_is_not_known_which_was_used(run, tmp_path, on_host):
+    outcome = run(DATA, FAULTS["target"], LOOPS["peek, no data saved as loaded"], capture=tmp_path / "incidents")
+    saved = torch.load(outcome.report.incidents[0].capture, weights_only=True)
+    [(_, targets)], [(_, other_targets)] = saved["batches"], saved["other_batches"]
+    assert (-9999 in targets, -9999 in other_targets) == (False, True)
 
 
 def test_training_goes_on_when_a_capture_does_not_fit(tmp_path):

@@ -113,10 +113,12 @@ class Capture(Probe):
         roots = (survey.module_names[key] for key in survey.modules if key in survey.module_names)
         optimizers = [(observer.optimizers.unwrapped(outer), name) for outer, name in survey.optimizers.values()]
         batches = observer.loaders.used_by(list(self._passes))
+        others = [batch for batch in observer.loaders.possibly_used_by(list(self._passes)) if batch not in batches]
         first_random_state = next(iter(self._passes.values()), self._random_now)
         return {
             "step": step,
             "batches": [self._data[batch] for batch in batches if batch in self._data],
+            "other_batches": [self._data[batch] for batch in others if batch in self._data],
             "models": {name: state for module, name in roots if (state := _state_of(module))},
             "optimizers": {
                 name or type(optimizer).__name__: plain(torch.optim.Optimizer.state_dict(optimizer))
