@@ -1,7 +1,7 @@
 """This module holds the rule `misplaced-clip`, which finds two mistakes with gradient clipping.
 
 - A clip is *idle*: it finds no gradient, or works on a copy. That is counted when the next update applies a gradient
-  that no other clip has limited.
+  that no other clip has limited. A clip just below a step is counted for that step, and any other for the next.
 - A clip runs after each micro-batch of an accumulation. That is counted if it really shrank a partial sum.
 
 The engine calls the `@on` methods as the program runs. A clip or an update is *routine* if it uses the gradient of just
@@ -19,7 +19,7 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import Leaf, Line
+from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.common.queries import leaves_in
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
@@ -51,6 +51,8 @@ class _IdleClip(NamedTuple):
     """This is a key of `_KINDS`."""
     leaves: set[Leaf]
     """The line was given these, in all its calls since the last update. If none, it may be meant for any update."""
+    is_for_last_update: bool
+    """This is true if it was meant for the update before it, which no other clip had limited either."""
 
 
 class _WorkingClip(NamedTuple):
@@ -97,6 +99,8 @@ class MisplacedClip(Rule):
         super().__init__(ledger, outbox)
         self._idle: dict[Line, _IdleClip] = {}
         """These are the idle clips, by their line, that no update has followed yet."""
+        self._unclipped: dict[Line, tuple[Update, Draft]] = {}
+        """For each line of an idle clip, this has the latest update that was seen to be unclipped, and its draft."""
         self._latest_clip: _WorkingClip | None = None
         """This is the latest clip that had a gradient to work on, of those that this rule was called for."""
         self._clip_of_partial_sum: ev.GradClipped | None = None
@@ -120,7 +124,11 @@ class MisplacedClip(Rule):
             kind = "late" if any(cohort.grad.applied_by for cohort in cohorts) else "early"
         earlier = self._idle.get(clip.site.file_line)
         leaves = {*clip.leaves, *earlier.leaves} if earlier else set(clip.leaves)
-        self._idle[clip.site.file_line] = _IdleClip(clip, kind, leaves)
+        missed = _update_just_missed(clip, cohorts[0]) if kind == "late" else None
+        self._idle[clip.site.file_line] = _IdleClip(clip, kind, leaves, is_for_last_update=bool(missed))
+        unclipped, draft = self._unclipped.get(clip.site.file_line, (None, None))
+        if draft and missed is unclipped:  # count it now, since no update may follow
+            self.count_again(draft, (), moment=missed)
 
     def _check_accumulation(self, clip: ev.GradClipped, cohort: Cohort) -> None:
         """Set `_clip_of_partial_sum` if the same clip ran after the previous micro-batch too, and shrank the gradient
@@ -171,6 +179,8 @@ class MisplacedClip(Rule):
         """Count an update of these leaves that the clip should have limited."""
         reason, advice = _KINDS[idle.kind]
         clip, update = idle.clip, fact.update
+        if idle.is_for_last_update:
+            update = self.ledger.cohorts_of(leaves)[0].latest.update or update
         lines = [
             TraceLine("clip", reason, clip.site),
             TraceLine("backward", "backward computes the gradient", update.backward, update.step),
@@ -191,10 +201,11 @@ class MisplacedClip(Rule):
             min_count_to_report_at_end=_MIN_COUNT,
             min_count_to_report_live=_MIN_COUNT,
         )
-        draft = self.count_fault(clip.site.file_line, leaves, lambda: new_draft)
+        draft = self.count_fault(clip.site.file_line, leaves, lambda: new_draft, moment=update)
+        self._unclipped[clip.site.file_line] = fact.update, draft
         if fact.step and fact.step.norm is not None and not draft.evidence:
             limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""
-            draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"
+            draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {fact.update.step}{limit}"
 
     def _ask_for_size(self, clip: ev.GradClipped) -> None:
         """Have the largest element measured at the next clips by value. A clip by norm returns its norm anyway."""
@@ -224,3 +235,21 @@ class MisplacedClip(Rule):
         )
         new_draft.fix = fixes.ClipOnce(clip.site, update.site)
         self.count_fault(clip.site.file_line, clip.leaves, lambda: new_draft)
+
+
+def _update_just_missed(clip: ev.GradClipped, cohort: Cohort) -> Update | None:
+    """Return the update that has applied the cohort's gradient, if this late clip was meant for it.
+
+    A clip above the step is at the top of the loop, and meant for the next. If something inspected the gradient before
+    the step, that may have been another clip, unless a `GradScaler` accounts for it.
+    """
+    update, backward = cohort.grad.applied_by, cohort.latest.backward
+    if not update or not backward or (backward.is_inspected and not backward.began.is_scaled):
+        return None
+    return update if _is_below(clip.site, update.site) else None
+
+
+def _is_below(site: Site, other: Site) -> bool:
+    """Return whether `site` stands below `other`, at the outermost call in which the two differ."""
+    stacks = (reversed((each.file_line, *each.callers)) for each in (site, other))
+    return next((line > other_line for line, other_line in zip(*stacks) if line != other_line), False)
