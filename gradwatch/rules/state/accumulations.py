@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+from gradwatch.ledger.records import Owner
 from gradwatch.model import fixes
 from gradwatch.model.subjects import Site
 from gradwatch.rules.common.queries import percent
@@ -63,6 +64,8 @@ class Accumulations:
     weighed: int = 0
     """This counts the updates for which the rule tried to read the losses' weights from their graphs. The fields below
     come only from those."""
+    last_weighed: dict[Owner, int] = field(default_factory=dict)
+    """For each optimizer, this is the latest step whose weights could be read."""
     weights: dict[int, float] = field(default_factory=dict)
     """For each length, this has the weight that each pass of such an update had."""
     means: list[MeanOfMeans] = field(default_factory=list)
@@ -134,6 +137,7 @@ def _unequal_means(series: Accumulations) -> Draft | None:
     steps = [mean.step for mean in means if mean.misplaced]
     draft = _draft(series, series.backward, message, advice, is_warning=False)
     draft.first_step = steps[0]
+    draft.last_ok_step = max((mean.step for mean in means if mean.step < steps[0] and not mean.misplaced), default=0)
     draft.count = len(steps)
     draft.evidence = (
         f"{len(steps)} of the {len(means)} updates that were weighed, which misplaces {percent(share)} of the weight; "

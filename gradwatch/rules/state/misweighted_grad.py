@@ -115,19 +115,19 @@ class MisweightedGrad(Rule):
             series.loaders.update(backward.began.batch_from for backward in grad.pending)
         if series.weighed < _WEIGHED_UPDATES:
             series.weighed += 1
-            self._weigh(series, cohort, update)
+            losses = [loss for backward in grad.pending if (loss := self._losses.pop(backward.number, None))]
+            if len(losses) == len(grad.pending):
+                self._weigh(series, cohort, losses, update)
+                series.last_weighed[update.owner] = update.step
             if series.weighed < _WEIGHED_UPDATES:
                 self.ask(Measurement.GRAPH, passes=2 * _MOST_PASSES)
             else:
                 self.withdraw(Measurement.GRAPH)
 
-    def _weigh(self, series: Accumulations, cohort: Cohort, update: Update) -> None:
+    def _weigh(self, series: Accumulations, cohort: Cohort, losses: Sequence[Loss], update: Update) -> None:
         """Compare the weights of one update's passes. Report a fault among them, or else add them to the series."""
         passes = cohort.grad.pending
         length = cohort.grad.depth
-        losses = [loss for backward in passes if (loss := self._losses.pop(backward.number, None))]
-        if len(losses) < len(passes):
-            return
         if cohort.grad.is_foreign:  # the program has written to `.grad`, and may have weighted the sum itself
             return
         if self._report_repeats(passes, losses, update) or any(loss.keeps_graph for loss in losses):
@@ -206,6 +206,7 @@ class MisweightedGrad(Rule):
             evidence=evidence,
             min_count_to_report_at_end=_MIN_COUNT,
             min_count_to_report_live=_MIN_COUNT,
+            last_ok_step=self._series[update.site].last_weighed.get(update.owner, 0),
         )
         draft = self.count_fault((site.file_line, message), (), lambda: fresh)
         if draft.count == _WEIGHED_UPDATES - 1:
