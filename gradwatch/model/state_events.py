@@ -93,13 +93,13 @@ class BrokenBuffer(NamedTuple):
     is_inferred: bool
     """This tells whether `forward` was taken from the trace of a pass with a graph like this one."""
     backward: Site
-    """This is the pass at which it was found broken."""
+    """This is the latest pass through its model at which the buffers were checked."""
     leaves: Leaves
-    """These are the leaves of that pass."""
-    step: int
-    last_ok_step: int | None
-    """This is the last step at which it was seen to be finite, or `None` if it was found right after a loss that was
-    not finite, so that it is taken to have broken at `step` itself."""
+    """These are the model's leaves in that pass."""
+    serial: int
+    """This number stands for the buffer in `BuffersRead`."""
+    bad_loss_step: int | None
+    """If it was found right after a loss of its model that was not finite, it is taken to have broken at this step."""
     is_statistic: bool
     """This tells whether it is a running mean or variance."""
     has_nan: bool
@@ -107,6 +107,16 @@ class BrokenBuffer(NamedTuple):
     """This tells whether the program has written to it since, and left it broken."""
     was_mended: bool = False
     """This tells whether it has been broken before, and then finite again."""
+
+
+class BuffersRead(NamedTuple):
+    """A probe has read the buffers of the model with these leaves. `nonfinite-buffer` dates a broken buffer by this."""
+
+    leaves: Leaves
+    is_finite: dict[int, bool]
+    """The keys are the buffers' serial numbers."""
+    is_at_end: bool
+    """This is true if observation is ending, so that no further step may come."""
 
 
 class BuffersChecked(NamedTuple):
@@ -152,7 +162,7 @@ class GraphGrew(NamedTuple):
 
 
 class OptionsChecked(NamedTuple):
-    """These are the numbers that an optimizer holds, some time after its first step.
+    """These are the numbers that an optimizer holds, at its first step or some time later.
 
     `ignored-option` looks among them for a setting that the optimizer never reads, such as a misspelt key in a group.
     """
@@ -166,3 +176,5 @@ class OptionsChecked(NamedTuple):
     """These attribute names and strings occur in the code of its class, outside PyTorch's own, so it may read them."""
     files: tuple[str, ...]
     """These are the user's source files, in which the rule looks for the lines that set or read an option."""
+    is_at_end: bool
+    """This is true if observation is ending, so that no further step may come."""

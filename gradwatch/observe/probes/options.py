@@ -13,9 +13,9 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.model.state_events import OptionsChecked, OptionValues
-from gradwatch.observe.probes.probe import Probe, Trigger
+from gradwatch.observe.probes.probe import Probe, StepRound, Trigger
 from gradwatch.observe.schedule.sampling import Backoff
-from gradwatch.observe.tracking.optimizers import as_number, option_tables
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, as_number, option_tables
 from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ _LONGEST_TUPLE = 16
 
 
 class Options(Probe):
-    """This probe runs on some of the steps that are sampled for slow checks, ever more seldom, and once more at the
-    end."""
+    """This probe runs on some of the steps that are sampled for slow checks: at an optimizer's first, then ever more
+    seldom, and once more at the end."""
 
     active_on = (Trigger.SAMPLED_STEP,)
     needed_by_rules = ("ignored-option",)
@@ -39,13 +39,20 @@ class Options(Probe):
 
     def before_backward(self, running: RunningPass) -> None:
         if self._backoff.is_due(running.number):
-            self._report()
+            self._report(self._latest_optimizers())
+
+    def before_step(self, step: StepRound) -> None:
+        if step.record.steps == 1:
+            self._report([step.record])
 
     def finish(self) -> None:
-        self._report()
+        self._report(self._latest_optimizers(), is_at_end=True)
 
-    def _report(self) -> None:
-        for record in list(self.observer.optimizers.by_id.values())[-_MOST_OPTIMIZERS:]:
+    def _latest_optimizers(self) -> list[TrackedOptimizer]:
+        return list(self.observer.optimizers.by_id.values())[-_MOST_OPTIMIZERS:]
+
+    def _report(self, records: list[TrackedOptimizer], is_at_end: bool = False) -> None:
+        for record in records:
             if record.steps and (optimizer := record()) is not None:
                 defaults, groups = option_tables(optimizer)
                 files = dict.fromkeys(self.observer.names.files)
@@ -59,6 +66,7 @@ class Options(Probe):
                     attributes=_plain(vars(optimizer)),
                     names_in_code=_names_in_code(kind),
                     files=tuple(files),
+                    is_at_end=is_at_end,
                 )
                 self.observer.emit(event)
 

@@ -59,6 +59,19 @@ def passes_for(ledger: LedgerView, steps: int) -> int:
     return steps * math.ceil(ledger.backwards / max(ledger.step, 1))
 
 
+def steps_done(ledger: LedgerView, leaves: Iterable[Leaf]) -> int:
+    """Count the steps that the model of these leaves has finished. `ledger.step` may be that of another model."""
+    steps = [0]
+    for cohort in ledger.cohorts_of(leaves):
+        if cohort.counts.updates:
+            steps.append(cohort.step)
+        elif cohort.optimizers:
+            steps.append(cohort.optimizers[-1].step)
+        elif backward := cohort.latest.backward:  # nothing trains it, so it goes by the steps of its passes
+            steps.append(backward.step if backward.is_applied else backward.step - 1)
+    return max(steps)
+
+
 def unclaimed(ledger: LedgerView) -> Iterator[Unclaimed]:
     """Yield the leaves that get gradients, are in no optimizer, have never changed, and are not in eval mode.
 

@@ -20,8 +20,10 @@ from gradwatch.blame import uses
 from gradwatch.ledger.records import OptimizerRecord
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.state_events import OptionsChecked
 from gradwatch.model.subjects import NOWHERE, Optimizer, Site
+from gradwatch.rules.common.queries import steps_done
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.state.find_odd_options import OddOption, find_odd_options
 
@@ -34,15 +36,18 @@ class _OddName:
     """This is the history of one name that resembles an option, such as `weight_decay_rate` for `weight_decay`."""
 
     odd: OddOption
-    """This is the latest state of the name, and `step` the step at which it was first seen."""
+    """This is the latest state of the name."""
     record: OptimizerRecord
-    step: int
     files: tuple[str, ...]
     """These are the program's source files, in which to look for the name."""
     has_changed: bool = False
     """This tells whether the odd name's own value has ever changed."""
     is_followed: bool = False
     """This tells whether the real option has been seen to change with it."""
+    first_step: int = 0
+    last_ok_step: int = 0
+    """The name came to disagree with the real option after `last_ok_step`, and by `first_step`, which is 0 until it
+    has."""
 
     def update(self, odd: OddOption) -> None:
         """Take the name's present state, and note whether its value, or the real option's, has changed."""
@@ -53,6 +58,14 @@ class _OddName:
             # A group's key that has stayed the same is excused by this change only if it stands for `lr`.
             self.is_followed |= self.has_changed or odd.holder != "group" or odd.option == "lr"
         self.odd = odd
+
+    @property
+    def disagrees(self) -> bool:
+        """Return whether the name asks for something other than what the updates use."""
+        odd = self.odd
+        if odd.is_scale:
+            return len(set(odd.values)) > 1 and all(odd.real_values)
+        return _differs(odd) and (self.has_changed or odd.holder != "defaults")
 
     @cached_property
     def site(self) -> Site | None:
@@ -102,10 +115,16 @@ class IgnoredOption(Rule):
         super().__init__(ledger, outbox)
         self._names: dict[Optimizer, dict[tuple[str, str], _OddName]] = {}
         """The inner key says where the name is set, and what it is."""
+        self._checked_after = BoundedDict[Optimizer, int](_MOST_OPTIMIZERS)
+        """Each optimizer was last checked after this step of its model."""
 
     @on(OptionsChecked)
     def checked(self, event: OptionsChecked) -> None:
         """Bring the histories of an optimizer's odd names up to date, and forget the names that are gone."""
+        record = self.ledger.record_of(event.optimizer)
+        done = steps_done(self.ledger, record.leaves)
+        last_ok_step = self._checked_after.get(event.optimizer, 0) if record.steps else done
+        self._checked_after[event.optimizer] = done
         odd_options = list(find_odd_options(event))
         if event.optimizer not in self._names and (not odd_options or len(self._names) >= _MOST_OPTIMIZERS):
             return
@@ -113,8 +132,11 @@ class IgnoredOption(Rule):
         current: dict[tuple[str, str], _OddName] = {}
         for odd in odd_options:
             if (history := earlier.get((odd.holder, odd.name))) is None:
-                history = _OddName(odd, self.ledger.record_of(event.optimizer), self.ledger.step, event.files)
+                history = _OddName(odd, record, event.files)
             history.update(odd)
+            if history.disagrees and not history.first_step:
+                history.first_step = max(done if event.is_at_end else done + 1, last_ok_step + 1)
+                history.last_ok_step = last_ok_step
             current[odd.holder, odd.name] = history
         self._names[event.optimizer] = current
 
@@ -125,13 +147,9 @@ class IgnoredOption(Rule):
         logged.
         """
         odd = history.odd
-        if odd.is_scale:
-            differs = len(set(odd.values)) > 1 and all(odd.real_values)
-        else:
-            differs = _differs(odd) and (history.has_changed or odd.holder != "defaults")
         # An attribute or a default that no line of the program sets is not the program's mistake.
         is_set_by_program = bool(history.site) or odd.holder == "group"
-        if history.is_followed or not differs or not is_set_by_program:
+        if history.is_followed or not history.disagrees or not is_set_by_program:
             return False
         if not history.is_read:
             return True
@@ -162,11 +180,12 @@ class IgnoredOption(Rule):
             history.site or optimizer.made_at or NOWHERE,
             f"{subject} has no effect on the updates",
             advice,
-            history.step,
+            history.first_step,
             lines,
             count=1,
             evidence=evidence,
             fix=fix,
+            last_ok_step=history.last_ok_step if history.last_ok_step + 1 < history.first_step else None,
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:

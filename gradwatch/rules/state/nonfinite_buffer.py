@@ -4,8 +4,8 @@ The observer checks the modules' buffers now and then, and after a loss that is 
 all that are broken at the time. So each replaces the earlier *drafts*, or findings in the making, and a buffer that the
 program has mended is no longer reported. The engine calls `verdicts` whenever it collects the findings.
 
-A buffer's `last_ok_step` is the last step at which it was seen to be finite. It is `None` if the buffer was found right
-after a loss that was not finite, so that the batch which broke it is known.
+If a buffer was found right after a loss that was not finite, the batch which broke it is known. Otherwise it broke
+between two `BuffersRead` events, which are dated by the steps of its own model.
 """
 
 from __future__ import annotations
@@ -13,9 +13,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradwatch.ledger.view import LedgerView
-from gradwatch.model.state_events import BrokenBuffer, BuffersChecked
-from gradwatch.rules.common.queries import grouped, percent
+from gradwatch.model.state_events import BrokenBuffer, BuffersChecked, BuffersRead
+from gradwatch.rules.common.queries import grouped, percent, steps_done
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.streaks import Streaks
+
+_MOST_BUFFERS = 8192
 
 
 class NonfiniteBuffer(Rule):
@@ -63,22 +66,40 @@ class NonfiniteBuffer(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._drafts: list[Draft] = []
+        self._streaks = Streaks[int](_MOST_BUFFERS)
+        """For each buffer's serial number, this says when it was last finite, and by which step it was not."""
+
+    @on(BuffersRead)
+    def read(self, event: BuffersRead) -> None:
+        """Date the reading. The next step may have written to the buffers already, and may yet do so again."""
+        done = steps_done(self.ledger, event.leaves)
+        for serial, is_finite in event.is_finite.items():
+            streak = self._streaks[serial]
+            if is_finite:
+                streak.mark_ok(done)
+            else:
+                streak.mark_seen(max(done if event.is_at_end else done + 1, streak.last_ok_step + 1))
 
     @on(BuffersChecked)
     def checked(self, event: BuffersChecked) -> None:
         """Rebuild the drafts. Infinity counts only in a norm layer's statistics, since elsewhere it may be a mask."""
         self.outbox.should_publish |= not self._drafts  # a first finding is not to wait for the periodic review
         broken = (buffer for buffer in event.broken if buffer.is_statistic or buffer.has_nan)
-        self._drafts = [_draft(alike) for alike in grouped(broken, lambda buffer: buffer.backward.file_line).values()]
+        groups = grouped(broken, lambda buffer: buffer.backward.file_line).values()
+        self._drafts = [_draft(alike, self._streaks) for alike in groups]
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         yield from self._drafts
 
 
-def _draft(broken: list[BrokenBuffer]) -> Draft:
+def _draft(broken: list[BrokenBuffer], streaks: Streaks[int]) -> Draft:
     """Describe broken buffers by the first of them to break."""
-    first = min(broken, key=lambda buffer: buffer.step)
-    is_after_bad_loss = first.last_ok_step is None
+
+    def step_of(buffer: BrokenBuffer) -> int:
+        return buffer.bad_loss_step or streaks[buffer.serial].first_step
+
+    first = min(broken, key=step_of)
+    is_after_bad_loss = first.bad_loss_step is not None
     is_by_batch = first.is_statistic or is_after_bad_loss
     if first.forward == first.backward:  # no trace shows the call of its module
         written = "it is found near this pass; the line that writes it was not seen"
@@ -95,24 +116,24 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
         message += ", which spoils the model in eval mode"
     lines = [TraceLine("forward", written, first.forward, is_inferred=first.is_inferred)]
     if is_after_bad_loss:
-        lines.append(TraceLine("backward", "the loss of that batch is not finite", first.backward, first.step))
+        lines.append(TraceLine("backward", "the loss of that batch is not finite", first.backward, step_of(first)))
     return Draft(
         first.forward,
         message,
         advice,
-        first.step,
+        step_of(first),
         lines,
         names=tuple(buffer.name for buffer in broken),
         related=set(first.leaves),
         count=1,
         evidence=f"{percent(first.share)} of the elements of `{first.name}` are not finite",
-        last_ok_step=first.last_ok_step,
+        last_ok_step=None if is_after_bad_loss else streaks[first.serial].last_ok_step,
         severity=None if any(map(_is_harmful, broken)) else "note",
     )
 
 
 def _is_harmful(buffer: BrokenBuffer) -> bool:
     """Return whether the buffer deserves a warning. A program may use NaN for "no value yet", or for an empty class."""
-    is_after_bad_loss = buffer.last_ok_step is None
+    is_after_bad_loss = buffer.bad_loss_step is not None
     is_stuck = buffer.is_rewritten and buffer.share == 1 and not buffer.was_mended
     return buffer.is_statistic or is_after_bad_loss or is_stuck

@@ -22,6 +22,7 @@ from gradwatch.model.labels import counted
 from gradwatch.model.load_events import LoadsChecked, OptimizerState, SchedulerState
 from gradwatch.model.subjects import Leaves, Optimizer, Site
 from gradwatch.model.values import Severity
+from gradwatch.rules.common.queries import steps_done
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.state.find_lost_weights import LostWeights, find_lost_weights, were_saved_with_an_optimizer
 from gradwatch.rules.state.schedule_history import ScheduleChecked, ScheduleHistory
@@ -136,23 +137,23 @@ class PartialResume(Rule):
     def _report(self, draft: Draft, leaves: Leaves = ()) -> None:
         self.count_fault((draft.site.file_line, draft.message), leaves, lambda: draft)
 
-    def _draft(self, site: Site, message: str, advice: str, evidence: str, *lines: TraceLine) -> Draft:
-        return Draft(site, message, advice, self.ledger.step, list(lines), evidence=evidence)
+    def _draft(self, leaves: Leaves, site: Site, message: str, advice: str, evidence: str, *lines: TraceLine) -> Draft:
+        """Describe a fault that begins at the next step of these leaves' model."""
+        return Draft(site, message, advice, steps_done(self.ledger, leaves) + 1, list(lines), evidence=evidence)
 
     def _draft_for_lost(self, lost: LostWeights) -> Draft:
         """Describe weights that lack the checkpoint's values."""
         what = "the optimizer's state is" if lost.kind == "not loaded" else "the weights are"
+        step = steps_done(self.ledger, lost.leaves) + 1
         lines = [
             TraceLine("load", f"{what} loaded here", lost.loaded_at),
             TraceLine("replaced", "new tensors take their place", lost.replaced_at),
-            TraceLine(
-                "backward", "training starts without the saved values", self._latest_backward_site(), self.ledger.step
-            ),
+            TraceLine("backward", "training starts without the saved values", self._latest_backward_site(), step),
         ]
         evidence = f"{len(lost.leaves)} of {counted(max(lost.total, len(lost.leaves)), 'tensor')} lack the saved values"
         if lost.keys:
             evidence += f"; the checkpoint has `{lost.keys[0]}`, and the module wants `{lost.keys[1]}`"
-        return self._draft(lost.replaced_at or lost.loaded_at, *_LOST[lost.kind], evidence, *lines)
+        return self._draft(lost.leaves, lost.replaced_at or lost.loaded_at, *_LOST[lost.kind], evidence, *lines)
 
     def _latest_backward_site(self) -> Site | None:
         return self.ledger.latest.site if self.ledger.latest else None
@@ -185,7 +186,7 @@ class PartialResume(Rule):
             advice = "make the scheduler before loading the optimizer's state"
             evidence = f"training resumes at a learning rate of {state.lr:.3g}, and the checkpoint has {saved_lr:.3g}"
             creation = TraceLine("created", "making the scheduler sets the learning rate afresh", scheduler.made_at)
-            self._wait(state, self._draft(scheduler.made_at, message, advice, evidence, load, creation))
+            self._wait(state, self._draft(state.leaves, scheduler.made_at, message, advice, evidence, load, creation))
 
     def _check_restart(self, state: OptimizerState, saved_lr: float, loaded_at: Site, load: TraceLine) -> None:
         """Prepare a draft for a scheduler that is back at its start, though its optimizer is resumed."""
@@ -220,7 +221,8 @@ class PartialResume(Rule):
             f"the checkpoint was saved at a learning rate of {saved_lr:.3g}, and the schedule is back at position 0"
         )
         creation = TraceLine("created", "the scheduler is made here, and is never loaded", scheduler.made_at)
-        draft = self._restarts[state.optimizer] = self._draft(loaded_at, message, advice, evidence, creation, load)
+        draft = self._draft(state.leaves, loaded_at, message, advice, evidence, creation, load)
+        self._restarts[state.optimizer] = draft
         draft.related = set(state.leaves)
         draft.severity = None if is_certain and not (is_over or state.has_trained_weights) else "note"
 
@@ -281,7 +283,9 @@ class PartialResume(Rule):
         evidence = f"its first update has no momentum or moments for {counted(len(state.leaves), 'tensor')}"
         blamed = site if severity == "note" else state.optimizer.made_at
         if blamed:
-            draft = self._draft(blamed, message, advice, evidence, creation, TraceLine("load", text, site))
+            draft = self._draft(
+                state.leaves, blamed, message, advice, evidence, creation, TraceLine("load", text, site)
+            )
             draft.severity = severity
             self._wait(state, draft, predecessor.optimizer if predecessor else None)
 
@@ -305,7 +309,7 @@ class PartialResume(Rule):
                 load = TraceLine(
                     "load", "loading the scheduler does not set the optimizer's learning rate", schedule.loaded_at
                 )
-                self._wait(state, self._draft(schedule.loaded_at, message, advice, evidence, load))
+                self._wait(state, self._draft(state.leaves, schedule.loaded_at, message, advice, evidence, load))
 
     def _wait(self, state: OptimizerState, draft: Draft, unless: Optimizer | None = None) -> None:
         """Hold a draft back until the optimizer has stepped."""
