@@ -204,6 +204,10 @@ class EvalCalled(Struct, frozen=True):
     site: Site
 
 
+class OtherModelCalled(Struct, frozen=True):
+    """The outermost module that has just been called neither holds the module of `EvalCalled` nor is part of it."""
+
+
 class LayerState(Struct):
     """This is the state of the BatchNorm layer that `Purpose.STATISTICS` follows, as `site` calls an outermost
     module."""
@@ -236,7 +240,18 @@ class ExtraBatches(Struct):
     known."""
 
 
-Record = Operation | ModuleCall | Held | Backward | LossSums | StepTraced | EvalCalled | LayerState | ExtraBatches
+Record = (
+    Operation
+    | ModuleCall
+    | Held
+    | Backward
+    | LossSums
+    | StepTraced
+    | EvalCalled
+    | OtherModelCalled
+    | LayerState
+    | ExtraBatches
+)
 
 
 class ForwardTrace(NamedTuple):

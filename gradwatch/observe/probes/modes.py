@@ -24,7 +24,7 @@ from torch import nn
 from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.state_events import EvalMode, EvalModesChecked, NextForward
 from gradwatch.model.subjects import Site
-from gradwatch.model.trace import EvalCalled, Purpose
+from gradwatch.model.trace import EvalCalled, OtherModelCalled, Purpose
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.probe import Probe, Trigger
@@ -105,8 +105,8 @@ class Modes(Probe):
         self._has_reported = False
         """This is true if the latest event had some module in eval mode."""
         self._checks = 0
-        self._is_tracing = False
-        """This is true if a forward trace is running for this probe."""
+        self._traced: _Module | None = None
+        """This is the module for which a forward trace is running, if one is."""
         self._calls = 0
         """This counts the calls of outermost modules in that trace."""
 
@@ -171,13 +171,13 @@ class Modes(Probe):
                 self._has_started_tracer |= not was_on
                 tracer().on_outermost[self] = self._module_called
                 self.keep_active()
-                if self._has_reported and _has_untrained_work(line.next_forward) and not self._is_tracing:
-                    self._start_trace(site, frame)
+                if self._has_reported and _has_untrained_work(line.next_forward) and not self._traced:
+                    self._start_trace(entry, site, frame)
 
-    def _start_trace(self, site: Site, frame: FrameType) -> None:
+    def _start_trace(self, entry: _Module, site: Site, frame: FrameType) -> None:
         """Trace the operations from here to the next backward pass, since training went on in eval mode the last
         time."""
-        self._is_tracing = True
+        self._traced = entry
         self._calls = 0
         self._tracing.ask(Purpose.EVAL_MODE, self.observer.pass_count)
         self._tracing.start_or_stop(frame)
@@ -188,8 +188,7 @@ class Modes(Probe):
         """Handle the call of an outermost module, which is the awaited forward pass of any module that it holds or is
         part of. This runs inside the line tracer, and stops it if it was started only for this."""
         for entry, line in list(self._awaiting_forward.items()):
-            awaited = entry.ref()
-            if awaited is None or _holds(awaited, module) or _holds(module, awaited):
+            if _is_call_of(entry, module):
                 del self._awaiting_forward[entry]
                 if vars(module).get("training"):
                     line.next_forward = NextForward(is_in_train_mode=True)
@@ -197,18 +196,20 @@ class Modes(Probe):
                     line.first_call = entry.updated_at, private.next_sequence_number()
                 else:
                     line.next_forward = NextForward(is_grad_enabled=False)
+        if self._traced and self._tracing.recorder and not _is_call_of(self._traced, module):
+            self._tracing.recorder.add(OtherModelCalled())
         self._calls += 1
-        if self._is_tracing and self._calls > _MOST_CALLS:
+        if self._traced and self._calls > _MOST_CALLS:
             tracer().mode_slot.drop()
-        if not self._awaiting_forward and (not self._is_tracing or self._calls > _MOST_CALLS):
+        if not self._awaiting_forward and (not self._traced or self._calls > _MOST_CALLS):
             tracer().on_outermost.pop(self, None)
             if self._has_started_tracer and self.observer.pass_count and not self._tracing.is_kept_active:
                 tracer().stop()
 
     def finish(self) -> None:
         """Stop waiting for forward passes, and send the forward trace if there is one."""
-        if self._is_tracing:
-            self._is_tracing = False
+        if self._traced:
+            self._traced = None
             self._tracing.deliver(Purpose.EVAL_MODE)
         self._awaiting_forward.clear()
         tracer().on_outermost.pop(self, None)
@@ -298,6 +299,12 @@ def _in_order(module: nn.Module) -> list[nn.Module]:
             by_id[id(current)] = current
             stack += reversed(private.own_children(current).values())
     return list(by_id.values())
+
+
+def _is_call_of(entry: _Module, called: nn.Module) -> bool:
+    """Return whether the called module holds that of `entry` or is part of it. Any call counts once that is freed."""
+    module = entry.ref()
+    return module is None or _holds(module, called) or _holds(called, module)
 
 
 def _holds(outer: nn.Module, inner: nn.Module) -> bool:

@@ -11,6 +11,7 @@ elements of a tensor. A `node` is a tensor's `grad_fn`, and a *site* is a line o
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from gradwatch.model.trace import (
     ModuleCall,
     NodeId,
     Operation,
+    OtherModelCalled,
     TensorId,
 )
 
@@ -35,17 +37,17 @@ _CALLS_OF_A_ROLLOUT = 32
 
 
 def feeds_training(trace: ForwardTrace) -> bool:
-    """Return whether results that a model computed with gradients off are used for training.
+    """Return whether results that the model in eval mode computed with gradients off are used for training.
 
     They are if they go into a tensor with a graph, as a teacher's do, or into random draws over many calls of the
     model, as a policy's do.
     """
     results: set[TensorId] = set()
     is_drawn_from = False
-    for operation in trace.operations():
+    for operation, is_in_model in _operations(trace):
         has_weights = any(value.requires_grad and not value.node for value in operation.inputs)
         takes_result = any(value.id in results for value in operation.inputs)
-        is_result = takes_result or (has_weights and not operation.is_grad_enabled)
+        is_result = takes_result or (is_in_model and has_weights and not operation.is_grad_enabled)
         if is_result and operation.uses_values:
             if any(output.node for output in operation.outputs):
                 return True
@@ -54,6 +56,19 @@ def feeds_training(trace: ForwardTrace) -> bool:
     calls = (record for record in trace.own_records() if isinstance(record, ModuleCall))
     model_calls = sum(call.is_outermost and not call.is_returning for call in calls)
     return is_drawn_from and model_calls > _CALLS_OF_A_ROLLOUT
+
+
+def _operations(trace: ForwardTrace) -> Iterator[tuple[Operation, bool]]:
+    """Yield each operation, and whether it ran inside a call of the model in eval mode, where the mode can matter."""
+    depth, is_other_model = 0, False
+    for record in trace.own_records():
+        if isinstance(record, ModuleCall):
+            depth = max(0, depth - 1) if record.is_returning else depth + 1
+            is_other_model = is_other_model and not record.is_outermost
+        elif isinstance(record, OtherModelCalled):
+            is_other_model = True
+        elif isinstance(record, Operation):
+            yield record, depth > 0 and not is_other_model
 
 
 class ScoredBatches(NamedTuple):
