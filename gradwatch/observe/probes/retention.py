@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -35,6 +35,8 @@ _LEAVES_PER_PASS = 4
 _SEARCH_GROWTH = 8
 """A side branch of a graph gets no marker, so there is also a search whenever the run has grown by this factor."""
 _MOST_MARKER_SEARCHES = 8
+_PASSES_OF_ONE_STEP = 2
+"""A step makes tensors both before and after its `backward()`, so they seem to belong to this many passes."""
 _MOST_HOLDERS = 200
 _MOST_MARKED_NODES = 256
 _MOST_OLD_NODES = 5000
@@ -96,7 +98,8 @@ class Retention(Probe):
         starts = list(shapes.pass_starts)
         first_known = 0 if len(starts) < MOST_PASS_STARTS else 1  # once the list is full, older passes look like one
         holders = []
-        for path, tensors in list(self._holders(frame).items())[:_MOST_HOLDERS]:
+        for path, held in list(self._holders(frame).items())[:_MOST_HOLDERS]:
+            tensors = list(held.values())
             pass_of = {
                 node: bisect.bisect(starts, private.sequence_number(node)) for node in graph.Graph(tensors).nodes
             }
@@ -104,9 +107,11 @@ class Retention(Probe):
             passes = len({pass_of[node] for node in kept})
             if passes > 1:
                 self._is_too_slow |= len(kept) - len(kept) // passes > _MOST_OLD_NODES
+                made_in = {item: pass_of.get(tensor.grad_fn, 0) for item, tensor in held.items()}
+                name, identifier = _growing_part(path, made_in)
                 holder = GraphHolder(
-                    name=path.name,
-                    identifier=path.identifier,
+                    name=name,
+                    identifier=identifier,
                     tensor_ids=frozenset(map(id, tensors)),
                     origin=shapes.origin(tensors[-1].grad_fn),
                     passes=passes,
@@ -117,15 +122,16 @@ class Retention(Probe):
         if holders:
             self.observer.emit(GraphsHeld(holders, backward, tuple(self.observer.names.files)))
 
-    def _holders(self, frame: FrameType) -> dict[Path, list[Tensor]]:
-        """Return the tensors with a graph by the variable that holds them, except in a deque with a maximum length."""
+    def _holders(self, frame: FrameType) -> dict[Path, dict[Path, Tensor]]:
+        """Return the tensors with a graph, and their paths, by the variable that holds them. Those in a deque with a
+        maximum length are left out."""
         survey = self.observer.names.survey(frame)
-        holders: dict[Path, list[Tensor]] = {}
+        holders: dict[Path, dict[Path, Tensor]] = {}
         for sighting in survey.tensors.values():
             if graph.node_of(sighting.tensor) is not None:
                 for path in sighting.paths:
                     if not any(path.name.startswith(f"{name}[") for name in survey.bounded):
-                        holders.setdefault(_container(path), []).append(sighting.tensor)
+                        holders.setdefault(_container(path), {})[path] = sighting.tensor
         return holders
 
 
@@ -137,10 +143,28 @@ def _mark(running: RunningPass) -> _Marked:
     return _Marked(weakref.ref(marker), running.number + _PASSES_BEFORE_A_SEARCH)
 
 
-def _container(path: Path) -> Path:
-    """Return the path up to its first numeric index, so that a list's items count together."""
-    first = next((index for index, (_, key) in enumerate(path.keys) if isinstance(key, int)), len(path.keys))
-    return path._replace(keys=path.keys[:first])
+def _container(path: Path, start: int = 0) -> Path:
+    """Return the path up to its first numeric index from the key `start` on, so that a list's items count together."""
+    indices = (index for index, (_, key) in enumerate(path.keys) if index >= start and isinstance(key, int))
+    return path._replace(keys=path.keys[: next(indices, len(path.keys))])
+
+
+def _growing_part(container: Path, made_in: Mapping[Path, int]) -> tuple[str, str]:
+    """Return the name and the identifier of what grows, given the pass of each tensor in the container.
+
+    That is the container itself, unless its items have lists of their own that span many passes, as
+    `learners[0].history` does.
+    """
+    passes: dict[Path, set[int]] = {}
+    for path, number in made_in.items():
+        passes.setdefault(_container(path, len(container.keys) + 1), set()).add(number)
+    longest = max(passes, key=lambda path: len(passes[path]))
+    if len(passes[longest]) <= _PASSES_OF_ONE_STEP or longest.identifier == container.identifier:
+        return container.name, container.identifier
+    item = Path(longest.scope, longest.keys[: len(container.keys) + 1])
+    is_one_of_several = sum(path.identifier == longest.identifier for path in passes) > 1
+    name = longest.name.replace(item.name, f"{container.name}[*]", 1) if is_one_of_several else longest.name
+    return name, longest.identifier
 
 
 def _saved_bytes(nodes: Iterable[private.Node]) -> int | None:
