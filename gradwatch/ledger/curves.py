@@ -67,6 +67,8 @@ class Curve:
         """This counts the updates whose gradient a clip shrank, or is `None` if no clip ran."""
         self.source: BackwardSite | None = None
         """A curve of losses comes from this `backward()` call."""
+        self.reached: set[Owner] = set()
+        """Its latest pass reached the leaves of these owners. Other models may share `source`."""
         self.hand_model: HandModel | None = None
         """This stands for the model where `owner` is `None`, because no optimizer holds its tensors."""
         self.nonfinite: deque[Pass] = deque(maxlen=_MOST_NONFINITE_PASSES)
@@ -202,7 +204,7 @@ class TrainingCurves:
             if loss is not None:
                 is_nonfinite = not math.isfinite(loss)
                 if curve := self.losses.advance(key, owner, source.site, backward.step, number, is_nonfinite):
-                    curve.source, curve.hand_model = source, hand_model
+                    curve.source, curve.reached, curve.hand_model = source, backward.owners, hand_model
                     if not (backward.is_continued and (owner or update)):  # an accumulation is one point, its sum
                         _add(points, curve.values, curve.last_step, backward.whole_loss)
                     if is_nonfinite:

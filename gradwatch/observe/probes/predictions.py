@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gradwatch.model.losses import BINARY, NLL
 from gradwatch.model.measures import FitMeasured
-from gradwatch.model.subjects import Site
+from gradwatch.model.subjects import Optimizer, Site
 from gradwatch.observe import devices, graph, private, reading, values
 from gradwatch.observe.private import Node
 from gradwatch.observe.probes.probe import Probe, Trigger
@@ -31,8 +31,10 @@ if TYPE_CHECKING:
 _MOST_ROWS = 128
 _FEWEST_ROWS = 4
 _SMALLEST_GAP = 6
-"""At least this many passes lie between two measurements of one `backward()` line."""
+"""At least this many passes lie between two measurements of one model at one `backward()` line."""
 _MOST_SITES = 64
+_MOST_MODELS = 8
+"""The further models of a line share one gap between their measurements."""
 _Losses = Pending[list[float]]
 """This holds two mean losses of some rows: against their own labels, and against all those rows' labels. It is empty if
 the labels are all alike, or too few."""
@@ -44,17 +46,20 @@ class Predictions(Probe):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self._measured_at: dict[Site, int] = {}
+        self._measured_at: dict[Site, dict[frozenset[Optimizer | None], int]] = {}
+        """For each line, this has the latest measured pass of each model, which is known by its optimizers."""
 
     def before_backward(self, running: RunningPass) -> None:
-        site = running.shape.site
-        if site in self._measured_at:
-            is_due = running.number >= self._measured_at[site] + _SMALLEST_GAP
-        else:
-            is_due = len(self._measured_at) < _MOST_SITES
+        site, model = running.shape.site, frozenset(running.state.owners)
+        if site not in self._measured_at and len(self._measured_at) >= _MOST_SITES:
+            return
+        measured_at = self._measured_at.setdefault(site, {})
+        if model not in measured_at and len(measured_at) >= _MOST_MODELS:
+            model = frozenset()
+        is_due = model not in measured_at or running.number >= measured_at[model] + _SMALLEST_GAP
         if not is_due or private.is_intercepted():  # a dispatch mode or a transform would see our operations
             return
-        self._measured_at[site] = running.number
+        measured_at[model] = running.number
         terms = [
             node for node in graph.linear_part(running.graph.roots) if graph.operation_of(type(node)) in (*NLL, *BINARY)
         ]

@@ -100,7 +100,7 @@ def is_adversarial(ledger: LedgerView, curve: Curve) -> bool:
     """Return whether this model and another train in turns, and one's loss runs through the other, as in a GAN."""
 
     def reaches(candidate: Curve, other: Curve) -> bool:
-        return candidate.source is not None and other.owner is not None and other.owner in candidate.source.owners
+        return other.owner is not None and other.owner in candidate.reached
 
     others = (
         candidate for candidate in ledger.losses() if candidate.owner is not curve.owner and candidate.overlaps(curve)

@@ -20,6 +20,7 @@ from gradwatch.ledger.records import Pass
 from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.measures import FitMeasured
+from gradwatch.model.requests import Measurement
 from gradwatch.model.values import Value
 from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common import curves
@@ -29,6 +30,11 @@ from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
 _FEWEST_STEPS = 50
 _FEWEST_BATCHES = 3
+_STEPS_TO_LEARN = 30
+"""Fits from only this many first steps of a stretch prove nothing, since a healthy model may start slowly."""
+_PASSES_PER_MODEL = 6
+_MOST_ASKED_PASSES = 48
+"""Fresh fits are requested for the first number of passes for each model, and at most for the second in all."""
 _LEARNT = 0.85
 _FLAT = 0.96
 """A batch shows learning if its loss is below the first share of the shuffled loss. Several show none above
@@ -94,7 +100,7 @@ class FlatLoss(Rule):
     limits = """
         It is always a note, since a plateau that is about to end looks the same. It reads a loss with one term of
         PyTorch's cross-entropy, and asks whether the predictions do better on their own labels than on other samples'.
-        It is silent while the learning rate warms up.
+        It is silent while the learning rate warms up, and about a loss whose gradient no step applies.
     """
     evidence = """
         The loss of the sampled batches against their own labels, and against shuffled ones. After a fall back, it also
@@ -119,7 +125,12 @@ class FlatLoss(Rule):
         for curve, stretch in list(self._stretches.items()):
             if stretch.fits and stretch.onset is None:
                 stretch.onset = self._onset(curve, stretch)
-            if stretch.onset and self._is_flat(curve, stretch, stretch.onset.step):
+            if not (stretch.onset and self._is_flat(curve, stretch, stretch.onset.step)):
+                continue
+            if _needs_fresh_fits(curve, stretch, stretch.onset.step):
+                passes = min(_PASSES_PER_MODEL * len(self.ledger.losses()), _MOST_ASKED_PASSES)
+                self.ask(Measurement.VALUES, passes=passes)
+            else:
                 drafts.append(self._draft(curve, stretch, stretch.onset))
         yield from curves.one_for_each_line(drafts)
 
@@ -169,9 +180,9 @@ class FlatLoss(Rule):
         """
         end = curve.last_step
         length = end - start + 1
-        if length < _FEWEST_STEPS or len(stretch.fits) < _FEWEST_BATCHES:
+        if length < _FEWEST_STEPS or len(stretch.fits) < _FEWEST_BATCHES or _trains_nothing(curve):
             return False
-        loss, shuffled = _recent_losses(stretch)
+        loss, shuffled = _recent_losses(stretch, start)
         if not loss >= _FLAT * shuffled > 0 or curves.is_adversarial(self.ledger, curve):
             return False
         if not stretch.learnt_at and self._may_be_starting(curve, start, end):
@@ -193,7 +204,7 @@ class FlatLoss(Rule):
         """Describe a flat stretch. If the loss fell back just after the learning rate jumped, that is the advice."""
         _, latest_fit = stretch.fits[-1]
         site = latest_fit.site if latest_fit.site.line else curve.site
-        loss, shuffled = _recent_losses(stretch)
+        loss, shuffled = _recent_losses(stretch, onset.step)
         if stretch.layers is None:
             stretch.layers = curves.first_layers(self.ledger, curve)
         is_by_lr = stretch.has_fallen_back and onset.has_lr_jump
@@ -218,7 +229,24 @@ class FlatLoss(Rule):
         )
 
 
-def _recent_losses(stretch: _Stretch) -> tuple[float, float]:
-    """Return the mean loss on the real labels, and on shuffled ones, over the later half of the stretch's fits."""
-    fits = [fit for _, fit in stretch.fits][len(stretch.fits) // 2 :]
+def _needs_fresh_fits(curve: Curve, stretch: _Stretch, start: int) -> bool:
+    """Return whether the model may have learnt since its latest fit. One that shares its line is sampled seldom."""
+    measured_at, _ = stretch.fits[-1]
+    half = (start + curve.last_step) // 2
+    has_fallen_since = measured_at < half and curve.values.mean(half) < _LEARNT * curve.values.mean(start, measured_at)
+    return measured_at < start + _STEPS_TO_LEARN or has_fallen_since
+
+
+def _trains_nothing(curve: Curve) -> bool:
+    """Return whether the model's optimizer steps, but none has ever applied this line's gradient, as for an attack."""
+    return bool(curve.owner and curve.owner.steps and curve.source and not any(curve.source.consumers))
+
+
+def _recent_losses(stretch: _Stretch, start: int) -> tuple[float, float]:
+    """Return the mean loss on the real labels, and on shuffled ones, over the later half of the stretch's fits.
+
+    Those from its first steps are left out if there are others.
+    """
+    later = list(stretch.fits)[len(stretch.fits) // 2 :]
+    fits = [fit for step, fit in later if step >= start + _STEPS_TO_LEARN] or [fit for _, fit in later]
     return sum(fit.loss for fit in fits) / len(fits), sum(fit.shuffled for fit in fits) / len(fits)
