@@ -151,7 +151,7 @@ class NodesUnreached(NamedTuple):
     backward: Site
     number: PassNumber
     passes: int
-    """This many passes are to be traced."""
+    """At least this many passes are to be traced."""
 
 
 class GraphGrew(NamedTuple):

@@ -11,11 +11,13 @@ trace, it sees only the steps that are *sampled* for slow checks, which include 
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradwatch.model.state_events import GraphGrew, NodesUnreached
-from gradwatch.model.subjects import Site
+from gradwatch.model.subjects import Optimizer, Site
 from gradwatch.model.trace import Purpose
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import Author, author, has_shared_locals, stack, variables
@@ -29,10 +31,50 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _TRACED_PASSES = 4
+_LONGEST_TRACE = 32
+"""Where models take turns at a line, a trace goes on until each has had `_TRACED_PASSES`, or for this many in all."""
 _SUSPECT_AT = 2
-"""Each `backward()` line is examined at its second pass, since the nodes before its first include the model's setup."""
+"""Each `backward()` line, and each model there, is examined at its second pass, since the nodes before its first
+include the model's setup."""
 _MOST_TRACES = 3
 _MOST_SITES = 64
+_MOST_MODELS = 8
+"""This many models of a line are told apart."""
+_Model = frozenset[Optimizer | None]
+"""A model is known by the optimizers of the leaves that its passes reach."""
+
+
+@dataclass(slots=True)
+class _Line:
+    """This is what the probe has seen of one `backward()` line."""
+
+    passes: int = 0
+    passes_by_model: Counter[_Model] = field(default_factory=Counter)
+    is_traced: bool = False
+    sizes: dict[_Model, int] = field(default_factory=dict)
+    """These are the numbers of nodes in each model's largest graph during the line's trace, until a graph has grown."""
+
+    def count_pass(self, model: _Model) -> bool:
+        """Count a pass, and return whether it is one to examine."""
+        self.passes += 1
+        if model in self.passes_by_model or len(self.passes_by_model) < _MOST_MODELS:
+            self.passes_by_model[model] += 1
+        return not self.is_traced and _SUSPECT_AT in (self.passes, self.passes_by_model[model])
+
+
+class _Trace(NamedTuple):
+    """This is a trace that was begun for the line `site`, at the pass `start`."""
+
+    site: Site
+    start: int
+    passes_left: dict[_Model, int]
+    """Each model of that line needs this many more passes in the trace."""
+
+    def is_complete(self, number: int) -> bool:
+        """Return whether the trace may end at this pass."""
+        length = number - self.start
+        is_waiting = 1 < len(self.passes_left) <= _MOST_MODELS and max(self.passes_left.values()) > 0
+        return length >= (_LONGEST_TRACE if is_waiting else _TRACED_PASSES)
 
 
 class UnusedLosses(Probe):
@@ -42,47 +84,48 @@ class UnusedLosses(Probe):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._tracing = observer.probes.get(Tracing)
-        self._passes: dict[Site, int] = {}
-        """This counts the passes of each `backward()` line that the probe has seen."""
-        self._sizes: dict[Site, int] = {}
-        """For each line that has been traced, this is the number of nodes in its largest graph during that trace."""
+        self._lines: dict[Site, _Line] = {}
         self._previous = (0, 0)
         """This holds the number of the latest pass that the probe has seen, and the sequence number then."""
         self._traces = 0
-        self._trace: tuple[Site, int] | None = None
-        """This is the site that the running trace was begun for, and the last pass that it covers."""
+        self._trace: _Trace | None = None
         self._training_loop: set[CodeType] = set()
-        """These are the functions that were on the stack at that site."""
+        """These are the functions that were on the stack as the trace began."""
 
     def before_backward(self, running: RunningPass) -> None:
-        site, size = running.shape.site, len(running.graph.nodes)
-        if size > self._sizes.get(site, size) and not self._trace:
-            del self._sizes[site]
+        site, size, model = running.shape.site, len(running.graph.nodes), frozenset(running.state.owners)
+        if site not in self._lines and len(self._lines) < _MOST_SITES:
+            self._lines[site] = _Line()
+        line = self._lines.get(site) or _Line()
+        if line.sizes and size > line.sizes.get(model, max(line.sizes.values())) and not self._trace:
+            line.sizes.clear()
             self.observer.emit(GraphGrew(site))
-        if site in self._passes or len(self._passes) < _MOST_SITES:
-            self._passes[site] = self._passes.get(site, 0) + 1
         previous_pass, start = self._previous
         end = private.next_sequence_number()
-        is_due = self._passes.get(site) == _SUSPECT_AT and previous_pass == running.number - 1
+        is_due = line.count_pass(model) and previous_pass == running.number - 1
         if self._trace:
-            self._continue_trace(running, *self._trace)
+            if site == self._trace.site:
+                line.sizes[model] = max(line.sizes.get(model, 0), size)
+                self._trace.passes_left[model] = self._trace.passes_left.get(model, _TRACED_PASSES) - 1
+            self._continue_trace(running, self._trace)
         elif is_due and self._traces < _MOST_TRACES and not tracer().has_met_compiled_code:
             unreached = set(range(start, end)).difference(running.shape.numbers)
             spans = map(tracer().spans.find, unreached)  # each node's line, or `None` where that is not known
             if not all(span and span.site.library for span in spans):
-                self._start(running)
+                line.is_traced = True
+                line.sizes[model] = size
+                self._start(running, model)
         self._previous = running.number, end
 
-    def _start(self, running: RunningPass) -> None:
+    def _start(self, running: RunningPass, model: _Model) -> None:
         """Ask for a trace of the next passes."""
-        site, until = running.shape.site, running.number + _TRACED_PASSES
-        self._trace = site, until
+        site = running.shape.site
+        self._trace = _Trace(site, running.number, {model: _TRACED_PASSES})
         self._traces += 1
-        self._sizes[site] = len(running.graph.nodes)
         self._training_loop = {frame.f_code for frame in stack(running.call.frame)}
         self.observer.emit(NodesUnreached(site, running.number, _TRACED_PASSES))
         tracer().on_line[self] = self.observer.guard(self._line_ended)
-        self._tracing.ask(Purpose.SCALARS, until - 1)
+        self._tracing.ask(Purpose.SCALARS, running.number + 1)
         self.keep_active()
 
     def _line_ended(self, frame: FrameType, event: str, result: Any) -> None:
@@ -94,16 +137,15 @@ class UnusedLosses(Probe):
         if event == "return" and recorder and recorder.has_scalars and not has_shared_locals(frame.f_code):
             record_holders(recorder, frame, frame.f_locals, result)
 
-    def _continue_trace(self, running: RunningPass, site: Site, until: int) -> None:
-        """Record which variables hold the traced scalars at this pass. Send the trace at the pass `until`, or if it has
-        been broken off."""
-        if running.shape.site == site:
-            self._sizes[site] = max(self._sizes[site], len(running.graph.nodes))
+    def _continue_trace(self, running: RunningPass, trace: _Trace) -> None:
+        """Record which variables hold the traced scalars at this pass. Send the trace if it is complete, or has been
+        broken off."""
         if (recorder := self._tracing.recorder) and self._tracing.is_recording:
             for frame in stack(running.call.frame):
                 if author(frame.f_code.co_filename) is Author.USER:
                     record_holders(recorder, frame, variables(frame))
-            if running.number < until:
+            if not trace.is_complete(running.number):
+                self._tracing.ask(Purpose.SCALARS, running.number + 1)
                 return
         self._tracing.withdraw(Purpose.SCALARS)
         self._tracing.deliver(Purpose.SCALARS)

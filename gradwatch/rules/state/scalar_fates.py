@@ -22,6 +22,7 @@ from gradwatch.rules.state.find_scalars import Scalar, Scalars
 _NODES_OF_A_PENALTY = 4
 """A penalty on weights, such as `weight.pow(2).sum()`, takes at most this many autograd nodes."""
 _SUMS = ("add", "sub", "radd", "iadd", "rsub", "isub")
+_PRODUCTS = ("mul", "rmul", "imul")
 _LOSS_FUNCTIONS = ("_loss", "cross_entropy", "_with_logits", "kl_div")
 
 
@@ -90,6 +91,20 @@ def is_used(scalars: Sequence[Scalar]) -> bool:
     return any(scalar.used_in is not None for scalar in with_results(scalars))
 
 
+def is_switched_off(scalars: Sequence[Scalar]) -> bool:
+    """Return whether all that is computed from the scalars is multiplied by zero, and so could train nothing."""
+    waiting = list(scalars)
+    seen = set(waiting)
+    for scalar in waiting:  # the list grows as it is walked
+        if scalar.operation in _PRODUCTS and scalar.factor == 0:
+            continue
+        if not scalar.children:
+            return False
+        waiting += set(scalar.children) - seen
+        seen.update(scalar.children)
+    return True
+
+
 def is_penalty(scalar: Scalar, trace: Scalars) -> bool:
     """Return whether the scalar is made from weights alone, with no data."""
     return len(scalar.nearest_nodes) <= _NODES_OF_A_PENALTY and scalar.nearest_nodes.isdisjoint(
@@ -99,7 +114,7 @@ def is_penalty(scalar: Scalar, trace: Scalars) -> bool:
 
 def _is_weighting(scalar: Scalar) -> bool:
     """Return whether the scalar is another times a coefficient. A factor of 100 only makes a percentage."""
-    return scalar.operation in ("mul", "rmul", "imul") and abs(scalar.factor or 1) not in (1, 100)
+    return scalar.operation in _PRODUCTS and abs(scalar.factor or 1) not in (1, 100)
 
 
 def _targets(scalar: Scalar, trace: Scalars) -> tuple[set[TensorId], set[TensorId]]:

@@ -11,7 +11,8 @@ history.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
@@ -27,6 +28,7 @@ from gradwatch.rules.state.scalar_fates import (
     fate_of_partly_used,
     fate_of_unused,
     is_penalty,
+    is_switched_off,
     is_used,
     with_results,
 )
@@ -43,6 +45,17 @@ _PASSES_TO_WAIT = 2
 """A scalar is judged once this many backward passes have had the chance to use it."""
 _LEAST_STEPS = 2
 """An instruction is judged if it has made a scalar in this many of the traced steps."""
+
+
+class _Verdict(NamedTuple):
+    """This says what became of a loss that was computed from `leaves` at `site`, in this many traced steps."""
+
+    unused: Unused
+    site: Site
+    leaves: dict[Leaf, None]
+    steps: int
+    step: int
+    """This is the step to report it at."""
 
 
 class UnusedLoss(Rule):
@@ -73,7 +86,8 @@ class UnusedLoss(Rule):
     limits = """
         It traces a few early passes, so not under `torch.compile` or a debugger. It warns of a scalar that is added too
         late, is overwritten, or that no code can read. Metrics, logged totals and a library's scalars are silent or a
-        note. A finding is withdrawn if the loss gains the term later.
+        note. A finding is withdrawn if the loss gains the term later. Where another model trains on the same term, it
+        reports only one that is added too late or overwritten.
     """
     evidence = """
         The number of traced steps that made it and did not back-propagate it.
@@ -107,9 +121,9 @@ class UnusedLoss(Rule):
         self._sites.update(backward.site for backward in passes)
         if sum(backward.is_whole for backward in passes) >= suspicion.passes:
             scalars = Scalars(trace, suspicion.number)
-            self._drafts[suspicion.backward] = list(self._judge(scalars, suspicion.backward, passes[-1].number))
+            self._drafts[suspicion.backward] = list(self._judge(scalars, suspicion.backward, passes))
 
-    def _judge(self, scalars: Scalars, backward: Site, latest_pass: int) -> Iterator[Draft]:
+    def _judge(self, scalars: Scalars, backward: Site, passes: Sequence[Backward]) -> Iterator[Draft]:
         """Yield a draft for each bytecode instruction of the program that keeps making an unused loss.
 
         Only scalars that were reduced from larger, trained tensors are judged, each with all that was computed from it.
@@ -117,22 +131,53 @@ class UnusedLoss(Rule):
         has_all_sites = all(source.site in self._sites for source in self.ledger.sites())
         reductions = (scalar for scalar in scalars.all if not scalar.parents)
         for alike in grouped(reductions, lambda scalar: scalar.instruction).values():
-            settled = [
-                scalar for scalar in alike if scalar.made_after <= latest_pass - _PASSES_TO_WAIT and scalar.leaves
-            ]
-            passes = sorted({scalar.made_after for scalar in settled})
-            if len(passes) < _LEAST_STEPS or settled[0].site.library:
-                continue
-            # The second step is judged, since the trace may have begun in the middle of the first.
-            typical = [scalar for scalar in settled if scalar.made_after == passes[1]]
-            if is_used(alike):
-                unused = fate_of_partly_used(typical, scalars)
-            else:
-                unused = fate_of_unused(typical, scalars, has_all_sites)
-            leaves = dict.fromkeys(leaf for scalar in settled for leaf in scalar.leaves)
-            is_excused = is_penalty(typical[0], scalars) and self._is_applied_otherwise(typical[0], leaves)
-            if unused and not is_excused and self._is_in_training(leaves):
-                yield self._draft(unused, settled[0].site, leaves, backward, len(passes))
+            verdicts = list(self._verdicts_by_model(alike, scalars, passes, has_all_sites))
+            if not verdicts and (verdict := self._verdict(alike, scalars, passes, has_all_sites)):
+                verdicts = [verdict]
+            for same in grouped(verdicts, lambda verdict: verdict.unused).values():
+                leaves = {leaf: None for verdict in same for leaf in verdict.leaves}
+                yield self._draft(same[0]._replace(leaves=leaves), backward)
+
+    def _verdicts_by_model(
+        self, alike: Sequence[Scalar], scalars: Scalars, passes: Sequence[Backward], has_all_sites: bool
+    ) -> Iterator[_Verdict]:
+        """Judge each model on its own scalars and passes, if the instruction that made them serves several.
+
+        Models that share code may differ in their terms on purpose, as in an ablation, so only a term that is added
+        late or overwritten counts here, and only if its weight is not zero.
+        """
+        by_model = grouped(alike, lambda scalar: self.ledger.model_id(scalar.leaves))
+        if len(by_model) == 1:
+            return
+        for own in by_model.values():
+            leaves = {leaf for scalar in own for leaf in scalar.leaves}
+            own_passes = [backward for backward in passes if not leaves.isdisjoint(backward.leaves)]
+            verdict = self._verdict(own, scalars, own_passes, has_all_sites)
+            if verdict and verdict.unused.fate in ("added late", "overwritten") and not is_switched_off(own):
+                cohorts = self.ledger.cohorts_of(leaves)  # the ledger's own step may be another model's
+                yield verdict._replace(step=max((cohort.step for cohort in cohorts), default=verdict.step))
+
+    def _verdict(
+        self, alike: Sequence[Scalar], scalars: Scalars, passes: Sequence[Backward], has_all_sites: bool
+    ) -> _Verdict | None:
+        """Judge scalars of one instruction that these passes might have used, or return `None` if all seems well."""
+        if len(passes) < _PASSES_TO_WAIT:
+            return None
+        settled = [scalar for scalar in alike if scalar.made_after < passes[-_PASSES_TO_WAIT].number and scalar.leaves]
+        steps = sorted({scalar.made_after for scalar in settled})
+        if len(steps) < _LEAST_STEPS or settled[0].site.library:
+            return None
+        # The second step is judged, since the trace may have begun in the middle of the first.
+        typical = [scalar for scalar in settled if scalar.made_after == steps[1]]
+        if is_used(alike):
+            unused = fate_of_partly_used(typical, scalars)
+        else:
+            unused = fate_of_unused(typical, scalars, has_all_sites)
+        leaves = dict.fromkeys(leaf for scalar in settled for leaf in scalar.leaves)
+        is_excused = is_penalty(typical[0], scalars) and self._is_applied_otherwise(typical[0], leaves)
+        if not unused or is_excused or not self._is_in_training(leaves):
+            return None
+        return _Verdict(unused, settled[0].site, leaves, len(steps), self.ledger.step)
 
     def _is_in_training(self, leaves: Iterable[Leaf]) -> bool:
         """Return whether these leaves are still being trained, or have yet to be.
@@ -155,24 +200,25 @@ class UnusedLoss(Rule):
         is_by_hand = any(cohort.is_stepped and (cohort.counts.moves or cohort.counts.writes) for cohort in cohorts)
         return is_logged_weight_decay or is_by_hand
 
-    def _draft(self, unused: Unused, site: Site, leaves: dict[Leaf, None], backward: Site, passes: int) -> Draft:
-        """Describe a loss that was made at `site` in `passes` traced steps, and blame the line to change."""
+    def _draft(self, verdict: _Verdict, backward: Site) -> Draft:
+        """Describe an unused loss, and blame the line to change."""
+        unused, site, leaves, steps, step = verdict
         fate, advice = _FATES[unused.fate]
         blamed = backward if unused.fate == "added aside" else (unused.added_at or site)
         lines = [
             TraceLine("forward", "it is computed here, with a graph", site),
             TraceLine("added", "it is added to the loss", unused.added_at),
-            TraceLine("backward", "backward does not reach it", backward, self.ledger.step),
+            TraceLine("backward", "backward does not reach it", backward, step),
         ]
         return Draft(
             blamed,
             f"a loss that is computed from {TENSOR_NAMES} {fate}",
             advice,
-            self.ledger.step,
+            step,
             lines,
             leaves,
-            count=passes,
-            evidence=f"it was made in each of {counted(passes, 'traced step')}, and trained nothing",
+            count=steps,
+            evidence=f"it was made in each of {counted(steps, 'traced step')}, and trained nothing",
             severity="note" if unused.fate == "unsure" else None,
             fix=fixes.BackwardAfterSum(backward, unused.added_at) if unused.added_at else None,
         )

@@ -1,0 +1,151 @@
+"""Models that share their code are each judged on their own evidence, so a healthy one hides nothing."""
+
+import pytest
+from programs import need_saved_tensors
+
+TORCH = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+torch.manual_seed(0)
+"""
+LEARNERS = """
+class Learner:
+    def __init__(self, every, width=8, penalty="in time", keeps=False):
+        self.net = nn.Sequential(nn.Linear(5, width), nn.ELU(), nn.Linear(width, 2))
+        self.optimizer = torch.optim.SGD(self.net.parameters(), 0.05)
+        self.every, self.penalty, self.keeps, self.history = every, penalty, keeps, []
+    def learn(self, x, y):
+        self.optimizer.zero_grad()
+        loss = F.mse_loss(self.net(x), y)
+        penalty = (0 if self.penalty.startswith("zero") else 1e-3) * self.net[0].weight.abs().sum()
+        if self.penalty in ("in time", "zero"):
+            loss = loss + penalty
+        loss.backward()
+        if self.penalty.endswith("late"):
+            loss = loss + penalty
+        self.optimizer.step()
+        self.history.append(loss if self.keeps else loss.item())
+learners = [{learners}]
+for turn in range(120):
+    x = torch.randn(16, 5)
+    for one in learners:
+        if turn % one.every == 0:
+            one.learn(x, x[:, :2])
+"""
+CLASSIFIERS = """
+X = torch.randn(2000, 12)
+Y = X[:, :4].argmax(1)
+nets = [nn.Linear(12, 4) for _ in range({count})]
+optimizers = [torch.optim.SGD(net.parameters(), 0.3) for net in nets]
+for step in range(120):
+    for index, (net, optimizer) in enumerate(zip(nets, optimizers)):
+        rows, others = torch.randint(2000, (2, 64))
+        optimizer.zero_grad()
+        F.cross_entropy(net(X[rows]), Y[others if {is_shuffled} else rows]).backward()
+        optimizer.step()
+"""
+ATTACK = """
+net = nn.Sequential(nn.Linear(9, 18), nn.ReLU(), nn.Linear(18, 3))
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+for step in range(120):
+    x = torch.randn(32, 9, requires_grad=True)
+    y = x[:, :3].argmax(1)
+    F.cross_entropy(net(x), (y + 1) % 3).backward()
+    attacked = (x - 0.1 * x.grad.sign()).detach()
+    optimizer.zero_grad()
+    F.cross_entropy(net(attacked), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+SHARED_GAN = """
+generator, critic = nn.Linear(2, 2), nn.Linear(2, 1)
+nn.init.eye_(generator.weight)
+nn.init.zeros_(generator.bias)
+labels = torch.cat([torch.ones(64, 1), torch.zeros(64, 1)])
+def for_generator():
+    return F.softplus(-critic(generator(torch.randn(64, 2)))).mean()
+def for_critic():
+    points = torch.cat([torch.randn(64, 2), generator(torch.randn(64, 2)).detach()])
+    return F.binary_cross_entropy_with_logits(critic(points), labels)
+turns = [(for_generator, torch.optim.SGD(generator.parameters(), 0.01))]
+turns += [(for_critic, torch.optim.SGD(critic.parameters(), 0.5))]
+for step in range(200):
+    for loss, optimizer in turns:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+"""
+LEFT_IN_EVAL = """
+net, teacher = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 1)), nn.Linear(4, 1)
+optimizer = torch.optim.SGD(net.parameters(), 0.02)
+for step in range(40):
+    x = torch.randn(16, 4)
+    with torch.no_grad():
+        y = x[:, :1] + 0.1 * {target}
+    optimizer.zero_grad()
+    F.mse_loss(net(x), y).backward()
+    optimizer.step()
+    if step % 10 == 5:
+        net.eval()
+        with torch.no_grad():
+            net(torch.ones(2, 4))
+"""
+
+
+@pytest.mark.parametrize(
+    ("learners", "index"),
+    [
+        ("Learner(1), Learner(2), Learner(3, penalty='late'), Learner(4)", 2),
+        ("Learner(3, penalty='late'), Learner(1)", 0),
+        ("Learner(1, penalty='off'), Learner(1, penalty='late'), Learner(1)", 1),
+    ],
+)
+def test_a_late_penalty_is_found_beside_learners_that_add_it_in_time(run, learners, index):
+    finding = run(TORCH, LEARNERS.format(learners=learners)).only("unused-loss")
+    assert list(finding.tensors) == [f"learners[{index}].net.0.weight"]
+    assert "only after" in finding.message
+
+
+@pytest.mark.parametrize("penalty", ["off", "zero", "zero, late"])
+def test_a_penalty_that_is_off_for_one_learner_is_silent(run, penalty):
+    learners = f"Learner(1), Learner(2, penalty={penalty!r}), Learner(1)"
+    assert not run(TORCH, LEARNERS.format(learners=learners)).report.findings
+
+
+@pytest.mark.parametrize(("count", "index"), [(2, 0), (2, 1), (3, 1)])
+def test_shuffled_labels_are_noted_beside_models_that_learn(run, count, index):
+    need_saved_tensors()
+    [finding] = run(TORCH, CLASSIFIERS.format(count=count, is_shuffled=f"index == {index}")).report.findings
+    assert (finding.rule, finding.severity) == ("flat-loss", "note")
+    assert list(finding.tensors) == [f"nets[{index}].weight", f"nets[{index}].bias"]
+
+
+def test_a_model_that_has_learnt_since_it_was_last_sampled_is_not_flat(run):
+    assert not run(TORCH, CLASSIFIERS.format(count=4, is_shuffled="step < 15")).report.findings
+
+
+def test_a_critic_that_shares_a_line_with_its_generator_may_stay_at_chance(run):
+    assert not run(TORCH, SHARED_GAN).report.findings
+
+
+def test_a_loss_that_trains_nothing_is_not_flat(run):
+    assert not run(TORCH, ATTACK).report.findings
+
+
+@pytest.mark.parametrize(("keeps", "name"), [(False, "learners[0].history"), (True, "learners[*].history")])
+def test_the_list_that_grows_is_named_and_not_the_list_of_learners(run, keeps, name):
+    learners = f"Learner(1, keeps=True), Learner(2, keeps={keeps}), Learner(3, keeps={keeps}), Learner(4)"
+    outcome = run(TORCH, LEARNERS.format(learners=learners))
+    finding = outcome.only("retained-graph")
+    assert list(finding.tensors) == [name]
+    assert "history.append" in (TORCH + "\n" + LEARNERS).splitlines()[finding.location.line - 1]
+
+
+@pytest.mark.parametrize("target", ["teacher(x)", "net[2].bias"])
+def test_eval_mode_is_not_excused_by_a_target_that_the_mode_does_not_affect(run, target):
+    run(TORCH, LEFT_IN_EVAL.format(target=target)).only("wrong-mode")
+
+
+def test_eval_mode_is_excused_by_the_models_own_results(run):
+    assert not run(TORCH, LEFT_IN_EVAL.format(target="teacher(x + net(x))")).report.findings
