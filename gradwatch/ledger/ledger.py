@@ -27,6 +27,7 @@ from gradwatch.ledger.records import (
     Pass,
     Update,
 )
+from gradwatch.ledger.updates import trained_by_line
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Site
 
@@ -56,9 +57,12 @@ class Ledger(Contributions):
 
         Otherwise it is only counted.
         """
-        for cohort in self.cohorts.exactly(event.leaves):
+        moved = self.cohorts.exactly(event.leaves)
+        for cohort in moved:
             self._tell_rules(facts.Moved(cohort, event.is_reset))
             grad, counts = cohort.grad, cohort.counts
+            if cohort.step and not (counts.updates or cohort.optimizers) and (grad.read_at or grad.cleared_read):
+                self._start_by_hand(cohort, moved)
             counts.moves += 1
             if cohort.moved_after and counts.moves > _MOVES_BEFORE_A_STEP:
                 self._count_earlier_moves(cohort)
@@ -72,6 +76,14 @@ class Ledger(Contributions):
                 self._apply_after_clear(cohort, backward, grad.cleared_read)
             for pending in grad.pending:
                 pending.is_inspected = True
+
+    def _start_by_hand(self, cohort: Cohort, moved: list[Cohort]) -> None:
+        """Let a cohort that is first updated by hand join those of its pass that its line trains, or that move too."""
+        backward = cohort.latest.backward
+        if backward and not backward.source.renewed:
+            reached = [other for other in self.cohorts if other.latest.backward is backward and other.counts.updates]
+            trained_with = trained_by_line(backward, reached) + [other for other in moved if other in reached]
+            self.updates.start_by_hand(cohort, trained_with)
 
     def _apply_after_clear(self, cohort: Cohort, backward: Pass, read_at: Site) -> None:
         """Record an update by hand from a gradient that the program read, and cleared before it changed the weights."""
@@ -223,8 +235,8 @@ class Ledger(Contributions):
                 if not backward.is_applied:
                     source.note_loss(backward.loss)
                     backward.step = step  # until now, a site's first pass through several models could only guess
-                elif owner is None and step > backward.step:  # by hand, each cohort is applied apart from the others
-                    backward.step = step
+                elif step > backward.step and (owner is None or (backward.hand_model and backward is self.latest)):
+                    backward.step = step  # by hand, each cohort is applied apart from the others
                 backward.is_used = backward.is_applied = True
                 source.update = update
                 if cohort.grad.read_at and owner:

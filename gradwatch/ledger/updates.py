@@ -85,13 +85,30 @@ class UpdateCounter:
         cohort.step += 1
         return cohort.step
 
+    def start_by_hand(self, cohort: Cohort, trained_with: list[Cohort]) -> None:
+        """Settle a cohort's count before its first update by hand, given the trained cohorts that it joins.
+
+        Until then it has the step of its first pass, which for a generator is that of its critic.
+        """
+        current = self.count if self.owners else None
+        steps_so_far = max((other.step - (other.stepped_in == current) for other in trained_with), default=0)
+        if steps_so_far < cohort.step:
+            cohort.first_step, cohort.step = steps_so_far + 1, steps_so_far
+
 
 def step_of(backward: Pass, cohorts: list[Cohort]) -> int:
     """Return the number of the step that a backward pass through several models belongs to.
 
-    It is the next step of the model whose optimizer last applied a gradient from the same `backward()` line. If there
-    is no such model, it is the next step of the one that is furthest on.
+    It is the next step of the model that its `backward()` line trains, or else of the one that is furthest on.
     """
+    return 1 + max(cohort.step for cohort in trained_by_line(backward, cohorts) or cohorts)
+
+
+def trained_by_line(backward: Pass, cohorts: list[Cohort]) -> list[Cohort]:
+    """Return those cohorts that belong to the model which last applied a gradient from the pass's line."""
     update = backward.source.update
-    trained_by_line = [cohort for cohort in cohorts if update and update.owner in cohort.optimizers]
-    return 1 + max(cohort.step for cohort in trained_by_line or cohorts)
+    if update is None:
+        return []
+    if update.owner:
+        return [cohort for cohort in cohorts if update.owner in cohort.optimizers]
+    return [cohort for cohort in cohorts if cohort.latest.update and cohort.latest.update.backward == update.backward]

@@ -25,6 +25,64 @@ def test_a_generators_left_out_layer_does_not_begin_at_its_critics_step(run, pas
     assert (finding.first_step, finding.count, finding.last_well) == (1, 10, None)
 
 
+BY_HAND = """
+def descend(weights):
+    with torch.no_grad():
+        for weight in weights:
+            weight -= 0.01 * weight.grad
+"""
+
+
+@pytest.mark.parametrize("critic_step", ["for_critic.step()", "descend(critic.parameters())"])
+def test_generators_that_are_updated_by_hand_count_their_own_steps(run, critic_step):
+    loop = f"""
+    for onset in 99, 5:
+        generator, critic = nn.Linear(4, 1), nn.Linear(1, 1)
+        for_critic = torch.optim.SGD(critic.parameters(), lr=0.01) if {"for_critic" in critic_step} else None
+        for iteration in range(30):
+            critic.zero_grad()
+            (critic(generator(x).detach()) - 1).square().mean().backward()
+            {critic_step}
+            if iteration % 3 == 2:
+                if iteration // 3 + 1 < onset:
+                    generator.zero_grad()
+                critic(generator(x)).square().mean().backward()
+                descend(generator.parameters())
+    """
+    finding = run(MODEL, BY_HAND, loop).only("stale-grad")
+    assert (finding.first_step, finding.count) == (5, 6)
+
+
+def test_a_layer_that_is_unfrozen_and_updated_by_hand_joins_its_models_steps(run):
+    loop = """
+    net = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 1))
+    for step in range(1, 21):
+        net[0].requires_grad_(step > 10)
+        nn.functional.mse_loss(net(x), y).backward()
+        descend(weight for weight in net.parameters() if weight.requires_grad)
+        net[1].zero_grad()
+    """
+    finding = run(MODEL, BY_HAND, loop).only("stale-grad")
+    assert (finding.first_step, finding.count) == (12, 9)
+
+
+def test_a_new_scalar_that_is_updated_by_hand_leaves_the_steps_of_the_loss_alone(run):
+    loop = """
+    for step in range(10):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+    weight = torch.ones((), requires_grad=True)
+    for step in range(10):
+        optimizer.zero_grad()
+        (weight * loss()).backward()
+        descend([weight])
+        weight.grad = None
+        optimizer.step()
+    """
+    assert run(SGD, BY_HAND, loop).report.history.loss[-1].buckets[-1].last_step == 20
+
+
 CLIPS = """
 def clip():
     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
