@@ -168,6 +168,9 @@ class GraphHolder(NamedTuple):
     """These are the `id()`s of the tensors with a graph that it holds."""
     origin: Origin
     """This is the operation that made its latest tensor."""
+    backward: Site
+    leaves: Leaves
+    """The latest pass through its model came from `backward`, and went through these leaves."""
     passes: int
     """The `nodes` that it keeps alive were made for this many passes."""
     nodes: int
@@ -176,9 +179,8 @@ class GraphHolder(NamedTuple):
 
 
 class GraphsHeld(NamedTuple):
-    """A search of the program's variables, just before the pass at `backward`, has found these for `retained-graph`."""
+    """A search of the program's variables has found these for `retained-graph`."""
 
     holders: Sequence[GraphHolder]
-    backward: Site
     files: tuple[str, ...]
     """These are the user's source files."""

@@ -152,6 +152,8 @@ class NodesUnreached(NamedTuple):
     number: PassNumber
     passes: int
     """At least this many passes are to be traced."""
+    follows_another: bool
+    """This is true if an earlier model of this `backward()` line gave no cause for a trace."""
 
 
 class GraphGrew(NamedTuple):

@@ -149,3 +149,56 @@ def test_eval_mode_is_not_excused_by_a_target_that_the_mode_does_not_affect(run,
 
 def test_eval_mode_is_excused_by_the_models_own_results(run):
     assert not run(TORCH, LEFT_IN_EVAL.format(target="teacher(x + net(x))")).report.findings
+
+
+DISTILLING = """
+x, y = torch.randn(32, 4), torch.randint(3, (32,))
+def fit(teacher=None):
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(30):
+        logits = model(x)
+        loss = F.cross_entropy(logits, y)
+        if teacher is not None:
+            loss = F.mse_loss(logits, teacher(x).detach())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return model
+fit(fit())
+"""
+EPISODES = """
+actor, critic = nn.Linear(4, 1), nn.Linear(4, 1)
+for_actor, for_critic = torch.optim.SGD(actor.parameters(), 0.1), torch.optim.SGD(critic.parameters(), 0.1)
+history = []
+for episode in range({episodes}):
+    terms = []
+    for _ in range({length}):
+        state = torch.randn(8, 4)
+        terms.append(actor(state).square().mean())
+        for_critic.zero_grad()
+        (critic(state) - state[:, :1]).square().mean().backward()
+        for_critic.step()
+    for_actor.zero_grad()
+    loss = torch.stack(terms).mean()
+    loss.backward()
+    for_actor.step()
+    history.append({kept})
+"""
+
+
+def test_a_term_that_only_a_later_model_of_the_line_drops_is_a_note(run):
+    [finding] = run(TORCH, DISTILLING).report.findings
+    assert (finding.rule, finding.severity) == ("unused-loss", "note")
+
+
+def test_a_critics_passes_do_not_finish_the_graphs_that_an_actor_collects(run):
+    assert not run(TORCH, EPISODES.format(episodes=4, length=80, kept="loss.item()")).report.findings
+
+
+def test_an_actors_kept_graphs_are_counted_in_its_own_passes(run):
+    program = EPISODES.format(episodes=50, length=6, kept="loss")
+    finding = run(TORCH, program).only("retained-graph")
+    assert list(finding.tensors) == ["history"]
+    assert 30 <= finding.count == finding.first_step - 1 < 50
+    assert (TORCH + "\n" + program).splitlines()[finding.events[-1].location.line - 1].strip() == "loss.backward()"

@@ -152,7 +152,7 @@ class Modes(Probe):
         if tracked and observer.shapes.pass_starts:
             for record in observer.optimizers.by_id.values():
                 if record.subject is tracked.owner and record.passes == observer.pass_count:
-                    return observer.shapes.pass_starts[-1]
+                    return observer.shapes.pass_starts[-1].number
         return 0
 
     def _await_forward(self, entry: _Module, site: Site, frame: FrameType) -> None:

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from gradwatch.model import events as ev
 from gradwatch.model.probe_events import GraphHolder, GraphsHeld
-from gradwatch.model.subjects import Site
 from gradwatch.observe import graph, private, values
 from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.probes.probe import Probe, Trigger
@@ -76,10 +75,10 @@ class Retention(Probe):
         is_old = marked is not None and number >= marked.search_at
         if number >= self._routine_search_at:
             self._routine_search_at *= _SEARCH_GROWTH
-            self._search(running.shape.site, running.call.frame)
+            self._search(running.call.frame)
         elif is_alive and is_old and self._marker_searches < _MOST_MARKER_SEARCHES:
             self._marker_searches += 1
-            self._search(running.shape.site, running.call.frame)
+            self._search(running.call.frame)
         if self._is_too_slow:
             self.stop_keeping_active()
             return
@@ -91,36 +90,42 @@ class Retention(Probe):
             next_search = min(next_search, self._marked.search_at)
         self.keep_active(from_pass=next_search)
 
-    def _search(self, backward: Site, frame: FrameType) -> None:
+    def _search(self, frame: FrameType) -> None:
         """Report each variable that keeps nodes of more than one finished pass."""
-        shapes = self.observer.shapes
+        found = list(self._holders(frame).items())[:_MOST_HOLDERS]
+        if holders := [holder for path, held in found if (holder := self._measure(path, held))]:
+            self.observer.emit(GraphsHeld(holders, tuple(self.observer.names.files)))
+
+    def _measure(self, path: Path, held: dict[Path, Tensor]) -> GraphHolder | None:
+        """Describe a variable with these tensors, or return `None` unless it keeps nodes of several finished passes.
+
+        Only the passes through its own model count: a critic's do not finish the graphs that an actor is collecting.
+        """
+        shapes, tensors = self.observer.shapes, list(held.values())
+        held_graph = graph.Graph(tensors)
+        leaves = {tracked.leaf for tracked in map(self.observer.registry.find, held_graph.leaves) if tracked}
+        own = [start for start in shapes.pass_starts if not leaves.isdisjoint(start.leaves)]
         # Autograd numbers its nodes in sequence, so a node was made for the first pass that began after its number.
-        starts = list(shapes.pass_starts)
-        first_known = 0 if len(starts) < MOST_PASS_STARTS else 1  # once the list is full, older passes look like one
-        holders = []
-        for path, held in list(self._holders(frame).items())[:_MOST_HOLDERS]:
-            tensors = list(held.values())
-            pass_of = {
-                node: bisect.bisect(starts, private.sequence_number(node)) for node in graph.Graph(tensors).nodes
-            }
-            kept = [node for node, index in pass_of.items() if first_known <= index < len(starts)]
-            passes = len({pass_of[node] for node in kept})
-            if passes > 1:
-                self._is_too_slow |= len(kept) - len(kept) // passes > _MOST_OLD_NODES
-                made_in = {item: pass_of.get(tensor.grad_fn, 0) for item, tensor in held.items()}
-                name, identifier = _growing_part(path, made_in)
-                holder = GraphHolder(
-                    name=name,
-                    identifier=identifier,
-                    tensor_ids=frozenset(map(id, tensors)),
-                    origin=shapes.origin(tensors[-1].grad_fn),
-                    passes=passes,
-                    nodes=len(kept),
-                    saved_bytes=_saved_bytes(kept),
-                )
-                holders.append(holder)
-        if holders:
-            self.observer.emit(GraphsHeld(holders, backward, tuple(self.observer.names.files)))
+        starts = [start.number for start in own]
+        first_known = int(len(shapes.pass_starts) == MOST_PASS_STARTS)  # once that is full, older passes look like one
+        pass_of = {node: bisect.bisect(starts, private.sequence_number(node)) for node in held_graph.nodes}
+        kept = [node for node, index in pass_of.items() if first_known <= index < len(starts)]
+        passes = len({pass_of[node] for node in kept})
+        if passes <= 1:
+            return None
+        self._is_too_slow |= len(kept) - len(kept) // passes > _MOST_OLD_NODES
+        name, identifier = _growing_part(path, {item: pass_of.get(tensor.grad_fn, 0) for item, tensor in held.items()})
+        return GraphHolder(
+            name=name,
+            identifier=identifier,
+            tensor_ids=frozenset(map(id, tensors)),
+            origin=shapes.origin(tensors[-1].grad_fn),
+            backward=own[-1].site,
+            leaves=own[-1].leaves,
+            passes=passes,
+            nodes=len(kept),
+            saved_bytes=_saved_bytes(kept),
+        )
 
     def _holders(self, frame: FrameType) -> dict[Path, dict[Path, Tensor]]:
         """Return the tensors with a graph, and their paths, by the variable that holds them. Those in a deque with a

@@ -123,7 +123,8 @@ class UnusedLosses(Probe):
         self._trace = _Trace(site, running.number, {model: _TRACED_PASSES})
         self._traces += 1
         self._training_loop = {frame.f_code for frame in stack(running.call.frame)}
-        self.observer.emit(NodesUnreached(site, running.number, _TRACED_PASSES))
+        follows_another = self._lines[site].passes > _SUSPECT_AT
+        self.observer.emit(NodesUnreached(site, running.number, _TRACED_PASSES, follows_another))
         tracer().on_line[self] = self.observer.guard(self._line_ended)
         self._tracing.ask(Purpose.SCALARS, running.number + 1)
         self.keep_active()

@@ -22,7 +22,7 @@ from msgspec import Struct
 from torch import nn
 
 from gradwatch.model.bounded import BoundedDict
-from gradwatch.model.subjects import NOWHERE, Line, Origin, Site
+from gradwatch.model.subjects import NOWHERE, Leaves, Line, Origin, Site
 from gradwatch.observe import private
 from gradwatch.observe.graph import Graph, operation_of
 from gradwatch.observe.private import Node
@@ -31,7 +31,7 @@ from gradwatch.observe.tracing.spans import Span
 
 _MOST_SHAPES = 8
 """This many traced graphs are kept for each `backward()` line."""
-MOST_PASS_STARTS = 128
+MOST_PASS_STARTS = 1024
 _MOST_RECENT = 4
 _MOST_SITES = 64
 _SHORTEST_RUN = 3
@@ -49,6 +49,14 @@ class GraphShape(Struct, frozen=True):
     """This holds the nodes' sequence numbers."""
     is_freed: bool = False
     """This is true if a backward pass has gone through the nodes and freed what they saved."""
+
+
+class PassStart(Struct, frozen=True):
+    """A backward pass through `leaves` began at `site`, when autograd's next sequence number was `number`."""
+
+    number: int
+    site: Site
+    leaves: Leaves
 
 
 class TracedGraph(NamedTuple):
@@ -77,9 +85,9 @@ class Shapes:
     def __init__(self) -> None:
         self.recent: deque[GraphShape] = deque(maxlen=_MOST_RECENT)
         """These are the shapes of the latest passes that have ended."""
-        self.pass_starts: deque[int] = deque(maxlen=MOST_PASS_STARTS)
-        """This holds the sequence number at which each of the latest backward passes began, leaving out those that keep
-        their graph. The probes tell from it whether a node was made before or after a pass."""
+        self.pass_starts: deque[PassStart] = deque(maxlen=MOST_PASS_STARTS)
+        """These are the latest backward passes, leaving out those that keep their graph. The probes tell from them
+        whether a node was made before or after a pass."""
         self._traced = BoundedDict[Line, deque[TracedGraph]](_MOST_SITES)
 
     def traced_alike(self, shape: GraphShape) -> TracedGraph | None:

@@ -34,7 +34,7 @@ from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import Trigger
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracing.shapes import GraphShape
+from gradwatch.observe.tracing.shapes import GraphShape, PassStart
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.finite import PassSuspects
 from gradwatch.observe.tracking.identify import identify_leaves
@@ -150,7 +150,7 @@ class Passes:
         self.by_thread[threading.get_ident()] = running
         self._start_probes(running, is_new_graph, is_loss_known)
         if not call.keeps_graph:
-            observer.shapes.pass_starts.append(private.next_sequence_number())
+            observer.shapes.pass_starts.append(PassStart(private.next_sequence_number(), site, state.leaves))
         return running
 
     def _announce(self, running: RunningPass, suspects: PassSuspects) -> bool:

@@ -86,8 +86,8 @@ class UnusedLoss(Rule):
     limits = """
         It traces a few early passes, so not under `torch.compile` or a debugger. It warns of a scalar that is added too
         late, is overwritten, or that no code can read. Metrics, logged totals and a library's scalars are silent or a
-        note. A finding is withdrawn if the loss gains the term later. Where another model trains on the same term, it
-        reports only one that is added too late or overwritten.
+        note. A finding is withdrawn if the loss gains the term later. Where another model has the same code and no
+        such term, it warns only of one that is added too late, or overwritten by a loop's next turn.
     """
     evidence = """
         The number of traced steps that made it and did not back-propagate it.
@@ -121,9 +121,9 @@ class UnusedLoss(Rule):
         self._sites.update(backward.site for backward in passes)
         if sum(backward.is_whole for backward in passes) >= suspicion.passes:
             scalars = Scalars(trace, suspicion.number)
-            self._drafts[suspicion.backward] = list(self._judge(scalars, suspicion.backward, passes))
+            self._drafts[suspicion.backward] = list(self._judge(scalars, suspicion, passes))
 
-    def _judge(self, scalars: Scalars, backward: Site, passes: Sequence[Backward]) -> Iterator[Draft]:
+    def _judge(self, scalars: Scalars, suspicion: NodesUnreached, passes: Sequence[Backward]) -> Iterator[Draft]:
         """Yield a draft for each bytecode instruction of the program that keeps making an unused loss.
 
         Only scalars that were reduced from larger, trained tensors are judged, each with all that was computed from it.
@@ -131,25 +131,27 @@ class UnusedLoss(Rule):
         has_all_sites = all(source.site in self._sites for source in self.ledger.sites())
         reductions = (scalar for scalar in scalars.all if not scalar.parents)
         for alike in grouped(reductions, lambda scalar: scalar.instruction).values():
-            verdicts = list(self._verdicts_by_model(alike, scalars, passes, has_all_sites))
+            by_model = grouped(alike, lambda scalar: self.ledger.model_id(scalar.leaves)).values()
+            verdicts = []
+            if len(by_model) > 1 or suspicion.follows_another:
+                verdicts = list(self._verdicts_by_model(by_model, scalars, passes, has_all_sites))
             if not verdicts and (verdict := self._verdict(alike, scalars, passes, has_all_sites)):
+                if suspicion.follows_another:  # the earlier model may have trained on it, before the trace
+                    verdict = verdict._replace(unused=verdict.unused._replace(fate="unsure"))
                 verdicts = [verdict]
             for same in grouped(verdicts, lambda verdict: verdict.unused).values():
                 leaves = {leaf: None for verdict in same for leaf in verdict.leaves}
-                yield self._draft(same[0]._replace(leaves=leaves), backward)
+                yield self._draft(same[0]._replace(leaves=leaves), suspicion.backward)
 
     def _verdicts_by_model(
-        self, alike: Sequence[Scalar], scalars: Scalars, passes: Sequence[Backward], has_all_sites: bool
+        self, by_model: Iterable[list[Scalar]], scalars: Scalars, passes: Sequence[Backward], has_all_sites: bool
     ) -> Iterator[_Verdict]:
-        """Judge each model on its own scalars and passes, if the instruction that made them serves several.
+        """Judge each model on its own scalars and passes, where several share the code that made them.
 
         Models that share code may differ in their terms on purpose, as in an ablation, so only a term that is added
         late or overwritten counts here, and only if its weight is not zero.
         """
-        by_model = grouped(alike, lambda scalar: self.ledger.model_id(scalar.leaves))
-        if len(by_model) == 1:
-            return
-        for own in by_model.values():
+        for own in by_model:
             leaves = {leaf for scalar in own for leaf in scalar.leaves}
             own_passes = [backward for backward in passes if not leaves.isdisjoint(backward.leaves)]
             verdict = self._verdict(own, scalars, own_passes, has_all_sites)

@@ -47,8 +47,8 @@ class RetainedGraph(Rule):
     """
     limits = """
         It reports when a few dozen passes' graphs are alive at once, and a variable that holds them is found. Passes
-        with `retain_graph=True`, deques with a maximum length, and forward passes that no `backward()` follows are left
-        alone.
+        with `retain_graph=True`, deques with a maximum length, and forward passes that no `backward()` through their
+        model follows are left alone.
     """
     evidence = """
         The graph nodes and the bytes of saved tensors that are kept for each backward pass.
@@ -76,16 +76,16 @@ class RetainedGraph(Rule):
             site, is_inferred = Site(*line), True
         lines = [
             TraceLine("kept", f"`{holder.name}` takes in a tensor that has a graph", site, is_inferred=is_inferred),
-            TraceLine("backward", "backward is done with that graph, yet it stays alive", event.backward),
+            TraceLine("backward", "backward is done with that graph, yet it stays alive", holder.backward),
         ]
         growth = f"{holder.nodes / holder.passes:.0f} graph nodes"
         if holder.saved_bytes is not None:
             growth += f" and {holder.saved_bytes / holder.passes:,.0f} bytes of saved tensors"
         return Draft(
-            site if site.line else event.backward,
+            site if site.line else holder.backward,
             f"{TENSOR_NAMES} keeps the graph of every step alive, so memory grows",
             "keep only the value: use `.detach()` or `.item()` on what goes into it",
-            self.ledger.step,
+            1 + max((cohort.step for cohort in self.ledger.cohorts_of(holder.leaves)), default=0),
             lines,
             names=(holder.name,),
             last_ok_step=0,
