@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gradwatch.model.subjects import NOWHERE, Leaf, Origin, Site
+from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, Origin, Site
 
 
 class GraphFreed(NamedTuple):
@@ -30,6 +30,8 @@ class GraphFreed(NamedTuple):
     """This tells whether the loss itself is old, as when `backward()` is called on it twice."""
     used_at: Site = NOWHERE
     """This is the line that brought the old tensor into the new graph."""
+    reached: Leaves = ()
+    """The graph of the failed pass has these leaves."""
 
 
 class ChangedInPlace(NamedTuple):
@@ -48,6 +50,8 @@ class ChangedInPlace(NamedTuple):
     """This is the in-place operation. Its name is empty, and its site `NOWHERE`, where they are not known."""
     versions: tuple[int, int] | None = None
     """These are the tensor's `_version` when it was saved and now, from PyTorch's message."""
+    reached: Leaves = ()
+    """The graph of the failed pass has these leaves."""
 
 
 class NoGradient(NamedTuple):

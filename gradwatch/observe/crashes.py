@@ -32,7 +32,7 @@ from gradwatch.observe.naming.names import Names
 from gradwatch.observe.private import Node
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.shapes import shape_of
-from gradwatch.observe.tracking.leaves import TrackedLeaf
+from gradwatch.observe.tracking.leaves import TrackedLeaf, leaves_of
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -76,10 +76,13 @@ class Crashes:
         site = sites.site_of(frame)
         frames = sites.stack(frame)
         crash: Crash | None = None
-        if FREED in message:
-            crash = self._freed(site, graph.Graph(outputs), frames)
-        elif CHANGED in message:
-            crash = self._changed(site, graph.Graph(outputs), frames, message)
+        if FREED in message or CHANGED in message:
+            walked = graph.Graph(outputs)
+            found = (
+                self._freed(site, walked, frames) if FREED in message else self._changed(site, walked, frames, message)
+            )
+            reached = leaves_of(filter(None, map(self._observer.registry.find, walked.leaves)))
+            crash = found._replace(reached=reached) if found else None
         elif NO_GRAPH not in message:
             return
         elif not self._bindings.explain_crash("backward", site, frames):
@@ -110,7 +113,7 @@ class Crashes:
             if is_explained:
                 self._explained = message
 
-    def _freed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType]) -> Crash | None:
+    def _freed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType]) -> GraphFreed | None:
         """Find the tensor through which this pass has reached a graph that an earlier pass had freed.
 
         If that tensor was made from one leaf alone, and stands in for it, emit `NonLeafUsed` and return `None`.
@@ -146,7 +149,7 @@ class Crashes:
         leaf = graph.sole_leaf(node)
         return None if leaf is None else self._observer.registry.find(leaf)
 
-    def _changed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType], message: str) -> Crash:
+    def _changed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType], message: str) -> ChangedInPlace:
         """Find the saved tensor that was changed in place, the line that saved it, and the line that changed it."""
         versions = _versions_in(message)
         latest_first = sorted(walked.edges, key=private.sequence_number, reverse=True)

@@ -202,3 +202,99 @@ def test_an_actors_kept_graphs_are_counted_in_its_own_passes(run):
     assert list(finding.tensors) == ["history"]
     assert 30 <= finding.count == finding.first_step - 1 < 50
     assert (TORCH + "\n" + program).splitlines()[finding.events[-1].location.line - 1].strip() == "loss.backward()"
+
+
+def test_two_flat_models_on_one_line_are_both_named(run):
+    need_saved_tensors()
+    [finding] = run(TORCH, CLASSIFIERS.format(count=3, is_shuffled="index != 1")).report.findings
+    assert set(finding.tensors) == {f"nets[{index}].{name}" for index in (0, 2) for name in ("weight", "bias")}
+    assert "several models" in finding.evidence
+
+
+def test_a_running_total_is_found_in_the_second_model_of_a_line(run):
+    program = """
+    def update(model, optimizer, is_cumulative):
+        optimizer.zero_grad()
+        total = 0
+        for x in torch.randn(3, 16, 8):
+            loss = F.mse_loss(model(x), x[:, :1]) / 3
+            total = total + loss
+            (total if is_cumulative else loss).backward(retain_graph=is_cumulative)
+        optimizer.step()
+    models = nn.Linear(8, 1), nn.Linear(8, 1)
+    optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in models]
+    for step in range(10):
+        for index in 0, 1:
+            update(models[index], optimizers[index], index == 1)
+    """
+    run(TORCH, program).only("misweighted-grad")
+
+
+BESIDE_ANOTHER = """
+other, model = nn.Linear(8, 1), nn.Linear(8, 8)
+for_other, optimizer = torch.optim.SGD(other.parameters(), 0.01), torch.optim.SGD(model.parameters(), 0.01)
+state = torch.zeros(16, 8)
+for step in range(1, 61):
+    x = torch.randn(16, 8)
+    for_other.zero_grad()
+    other(x).square().mean().backward()
+    for_other.step()
+    optimizer.zero_grad()
+    {before}
+    loss.backward()
+    optimizer.step()
+    {after}
+"""
+
+
+@pytest.mark.parametrize(
+    ("rule", "before"),
+    [
+        ("freed-graph", "state = model(x + (state if step > 11 else 0)).tanh(); loss = state.mean()"),
+        ("modified-in-place", "out = model(x).exp(); loss = (out.mul_(2) if step > 11 else out).mean()"),
+    ],
+)
+def test_a_crash_is_dated_by_its_own_model_and_counted_once(run, rule, before):
+    finding = run(TORCH, BESIDE_ANOTHER.format(before=before, after=""), raises=RuntimeError).only(rule)
+    assert (finding.first_step, finding.count) == (12, 1)
+
+
+def test_a_late_penalty_shows_its_own_backward_and_says_that_it_was_sampled(run):
+    before = "loss, penalty = model(x).square().mean(), model.weight.abs().sum()"
+    finding = run(TORCH, BESIDE_ANOTHER.format(before=before, after="loss = loss + penalty")).only("unused-loss")
+    assert [event.location.source.strip() for event in finding.events if event.kind == "backward"] == [
+        "loss.backward()"
+    ]
+    assert finding.last_well == 0
+
+
+def test_a_penalty_that_is_switched_on_later_is_withdrawn_beside_another_model(run):
+    before = (
+        "loss, penalty = model(x).square().mean(), model.weight.abs().sum()\n    if step > 30: loss = loss + penalty"
+    )
+    assert not run(TORCH, BESIDE_ANOTHER.format(before=before, after="")).report.findings
+
+
+@pytest.mark.parametrize("onset", [1, 40])
+def test_underflow_says_that_it_was_sampled(run, on_host, onset):
+    before = f"""with torch.autocast("cpu", dtype=torch.float16): out = model(x)
+    loss = (1e-6 if step >= {onset} else 1) * F.mse_loss(out.float(), x)"""
+    program = BESIDE_ANOTHER.format(before=before, after="").replace("61", "301")
+    [finding] = run(TORCH, program).report.findings
+    assert finding.rule == "underflowed-grad" and finding.last_well < onset <= finding.first_step
+
+
+def test_an_orphaned_client_is_found_though_it_is_reloaded_in_each_round(run):
+    program = """
+    server, client = nn.Linear(8, 1), nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(client.parameters(), 0.01)
+    for turn in range(6):
+        client.load_state_dict({key: value.clone() for key, value in server.state_dict().items()}, assign=turn == 2)
+        for x in torch.randn(5, 32, 8):
+            optimizer.zero_grad()
+            F.mse_loss(client(x), x[:, :1]).backward()
+            optimizer.step()
+        server.load_state_dict(client.state_dict())
+    """
+    finding = run(TORCH, program).only("orphaned-param")
+    assert (finding.first_step, finding.count) == (11, 20)

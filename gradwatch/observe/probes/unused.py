@@ -52,7 +52,7 @@ class _Line:
     passes_by_model: Counter[_Model] = field(default_factory=Counter)
     is_traced: bool = False
     sizes: dict[_Model, int] = field(default_factory=dict)
-    """These are the numbers of nodes in each model's largest graph during the line's trace, until a graph has grown."""
+    """These are the numbers of nodes in each model's largest graph during a trace, until a graph has grown."""
 
     def count_pass(self, model: _Model) -> bool:
         """Count a pass, and return whether it is one to examine."""
@@ -104,8 +104,8 @@ class UnusedLosses(Probe):
         end = private.next_sequence_number()
         is_due = line.count_pass(model) and previous_pass == running.number - 1
         if self._trace:
+            line.sizes[model] = max(line.sizes.get(model, 0), size)
             if site == self._trace.site:
-                line.sizes[model] = max(line.sizes.get(model, 0), size)
                 self._trace.passes_left[model] = self._trace.passes_left.get(model, _TRACED_PASSES) - 1
             self._continue_trace(running, self._trace)
         elif is_due and self._traces < _MOST_TRACES and not tracer().has_met_compiled_code:

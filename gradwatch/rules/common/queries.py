@@ -72,16 +72,17 @@ def steps_done(ledger: LedgerView, leaves: Iterable[Leaf]) -> int:
     return max(steps)
 
 
-def unclaimed(ledger: LedgerView) -> Iterator[Unclaimed]:
+def unclaimed(ledger: LedgerView, may_have_moved: bool = False) -> Iterator[Unclaimed]:
     """Yield the leaves that get gradients, are in no optimizer, have never changed, and are not in eval mode.
 
     A leaf whose `.grad` the program reads or writes is left out, unless it is a parameter and the read looks like
-    logging.
+    logging. With `may_have_moved`, a change that used no gradient is allowed.
     """
     for cohort in ledger.cohorts():
         backward, read = cohort.latest.backward, cohort.latest.read
         counts = cohort.counts
-        if not backward or counts.updates or counts.moves or cohort.optimizers or cohort.is_evaluating:
+        has_changed = counts.updates or (counts.moves and not may_have_moved)
+        if not backward or has_changed or cohort.optimizers or cohort.is_evaluating:
             continue
         # A line that logs or clips all the parameters' gradients reads this one too, and that is no use of it.
         # `routine_reads` are the lines that have read gradients which an optimizer then applied.

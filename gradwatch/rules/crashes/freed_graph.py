@@ -59,7 +59,7 @@ class FreedGraph(Rule):
     def crashed(self, event: GraphFreed) -> None:
         """Count the error. The event is sent once more, with `is_fatal`, if the program does not catch the
         exception."""
-        draft = self.count_fault(event.site.file_line, [], lambda: self._draft(event))
+        draft = self.count_fault(event.site.file_line, [], lambda: self._draft(event), self.ledger.backwards)
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))  # so that findings of missing updates are hidden
 
@@ -93,7 +93,8 @@ class FreedGraph(Rule):
             TraceLine("harm", failure, event.site),
         ]
         message = f"backward reaches the graph of {subject}, which an earlier backward pass has freed"
-        return Draft(site, message, advice, self.ledger.step, lines, names=event.names, fix=fix)
+        step = self.ledger.step_of_running_pass(self.ledger.backwards, event.reached) or self.ledger.step
+        return Draft(site, message, advice, step, lines, names=event.names, fix=fix)
 
     def _has_just_updated(self) -> bool:
         """Return whether some tensor was updated in the step of its latest backward pass, or in the step before.

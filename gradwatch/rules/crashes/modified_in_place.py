@@ -58,7 +58,7 @@ class ModifiedInPlace(Rule):
     def crashed(self, event: ChangedInPlace) -> None:
         """Count the error. The event is sent once more, with `is_fatal`, if the program does not catch the
         exception."""
-        draft = self.count_fault(event.site.file_line, [], lambda: self._draft(event))
+        draft = self.count_fault(event.site.file_line, [], lambda: self._draft(event), self.ledger.backwards)
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))  # so that findings of missing updates are hidden
 
@@ -106,4 +106,5 @@ class ModifiedInPlace(Rule):
             values.append(Value("_version", str(actual), str(expected)))
         site = next((site for site in (changed_at, saved.site) if site.line), event.site)
         message = f"{subject} is changed in place between the forward and the backward pass"
-        return Draft(site, message, advice, self.ledger.step, lines, names=event.names, values=values, fix=fix)
+        step = self.ledger.step_of_running_pass(self.ledger.backwards, event.reached) or self.ledger.step
+        return Draft(site, message, advice, step, lines, names=event.names, values=values, fix=fix)

@@ -98,7 +98,7 @@ class Draft:
     """`causes.py` can match on this as well as on the rule's name, where only some of a rule's findings explain others.
     """
     is_one_for_its_line: bool = False
-    """Of a rule's drafts with this flag on one line, only one is reported, as for a sweep in which many trials fail."""
+    """A rule's drafts with this flag on one line make one finding, as for a sweep in which many trials fail."""
     streak: Streak = field(default_factory=Streak)
     """`Rule.count_fault` uses this to count each step only once."""
     measure_at: int = 0

@@ -15,7 +15,7 @@ truthy.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gradwatch.ledger.ledger import Ledger
@@ -168,25 +168,29 @@ def _results(due: list[tuple[Rule, Draft]], causes: list[tuple[Rule, Draft]]) ->
     results: dict[object, Result] = {}
     for rule, draft in _one_for_each_line(left):
         is_provisional = draft.min_count_to_report_live > _HIGHEST_DEFINITE_MIN_COUNT
-        key = (rule, draft.message) if _is_note(rule, draft) and draft.leaves else draft
+        is_joined = _is_note(rule, draft) and draft.leaves and not draft.is_one_for_its_line
+        key = (rule, draft.message) if is_joined else draft
         if first := results.get(key):
             draft = dataclasses.replace(first.draft, leaves=first.draft.leaves | draft.leaves, evidence=None)
         results[key] = Result(rule, draft, is_provisional)
     return list(results.values())
 
 
-def _one_for_each_line(drafts: list[tuple[Rule, Draft]]) -> list[tuple[Rule, Draft]]:
-    """Of a rule's drafts with `is_one_for_its_line`, keep for each line the last that is no note, or else the last
-    note.
+def _one_for_each_line(drafts: list[tuple[Rule, Draft]]) -> Iterator[tuple[Rule, Draft]]:
+    """Join a rule's drafts with `is_one_for_its_line` into the last of their line. Notes give way to any others.
 
     This comes after the symptoms are gone, so that a draft which is hidden anyway displaces no other model's.
     """
-    kept: dict[object, tuple[Rule, Draft]] = {}
+    by_line: dict[tuple[Rule, object], list[Draft]] = {}
     for rule, draft in drafts:
-        key = (rule, draft.site.file_line) if draft.is_one_for_its_line else draft
-        if key not in kept or _is_note(*kept[key]) or not _is_note(rule, draft):
-            kept[key] = rule, draft
-    return list(kept.values())
+        by_line.setdefault((rule, draft.site.file_line if draft.is_one_for_its_line else draft), []).append(draft)
+    for (rule, _), alike in by_line.items():
+        *others, last = [draft for draft in alike if not _is_note(rule, draft)] or alike
+        if more := {leaf: None for draft in others for leaf in draft.leaves if leaf not in last.leaves}:
+            scope = "several models do this here, and the steps and figures are those of the last"
+            evidence = f"{last.evidence}; {scope}" if last.evidence else scope
+            last = dataclasses.replace(last, leaves=more | last.leaves, evidence=evidence)
+        yield rule, last
 
 
 def _is_note(rule: Rule, draft: Draft) -> bool:

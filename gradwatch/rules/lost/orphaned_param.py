@@ -67,7 +67,7 @@ class OrphanedParam(Rule):
                 skipped.setdefault(streak.optimizer, {}).update(dict.fromkeys(cohort.leaves, streak))
         if not skipped:
             return
-        unoptimized = [entry for entry in unclaimed(self.ledger) if entry.leaf.is_named]
+        unoptimized = [entry for entry in unclaimed(self.ledger, may_have_moved=True) if entry.leaf.is_named]
         if not unoptimized:
             return
         drafts = filter(None, (self._pair(optimizer, streaks, unoptimized) for optimizer, streaks in skipped.items()))
@@ -84,6 +84,9 @@ class OrphanedParam(Rule):
         shapes = {leaf.shape for leaf in old}
         before_its_steps = (entry for entry in unoptimized if optimizer in entry.cohort.passed_over_by)
         new = [entry for entry in before_its_steps if entry.leaf.is_parameter or entry.leaf.shape in shapes]
+        # Weights that move may be meant to, as an average is. But to reload them is no cure for an idle optimizer.
+        if not (is_all_skipped and all(leaf.replaced_at for leaf in old)):
+            new = [entry for entry in new if not entry.cohort.counts.moves]
         if not old or not new:
             return None
         return self._draft(skipped[old[0]], old, [entry.leaf for entry in new], new[0].backward)

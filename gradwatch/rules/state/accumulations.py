@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from gradwatch.ledger.records import Owner
 from gradwatch.model import fixes
 from gradwatch.model.subjects import Site
 from gradwatch.rules.common.queries import percent
@@ -48,7 +47,7 @@ class MeanOfMeans(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Accumulations:
-    """This holds the updates that one line has made, from the first that added up several passes."""
+    """This holds the updates that one line has made to one model, from the first that added up several passes."""
 
     update: Site
     backward: Site
@@ -64,8 +63,8 @@ class Accumulations:
     weighed: int = 0
     """This counts the updates for which the rule tried to read the losses' weights from their graphs. The fields below
     come only from those."""
-    last_weighed: dict[Owner, int] = field(default_factory=dict)
-    """For each optimizer, this is the latest step whose weights could be read."""
+    last_weighed: int = 0
+    """This is the latest step whose weights could be read."""
     weights: dict[int, float] = field(default_factory=dict)
     """For each length, this has the weight that each pass of such an update had."""
     means: list[MeanOfMeans] = field(default_factory=list)

@@ -3,7 +3,7 @@
 Once a line has applied several backward passes in one update, the rule asks for the autograd graphs of the next passes,
 and `loss_terms.py` reads from each the weight of its loss. Faults within one update are found here: a loss that is
 back-propagated twice, divided twice, or divided in only some passes. `accumulations.py` finds those that show only in
-the *series* of all of a line's updates. An update's *length* is its number of passes.
+the *series* of a model's updates at a line. An update's *length* is its number of passes.
 
 The engine calls the `@on` methods as the program runs, and `verdicts` whenever it collects the findings. A *draft* is a
 finding in the making. A *cohort* is the ledger's record of parameters that share one history. Its `grad.pending` lists
@@ -23,15 +23,15 @@ from gradwatch.ledger.records import Cohort, Pass, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.graph import GraphRead
 from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import Line, Site
+from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.state.accumulations import Accumulations, MeanOfMeans, judge
 from gradwatch.rules.state.loss_terms import Loss, Term, weigh
 
 _WEIGHED_UPDATES = 24
-"""The graphs are read for only this many updates of each line, since that is costly."""
+"""The graphs are read for only this many updates of each model at a line, since that is costly."""
 _MOST_PASSES = 64
-_MOST_SITES = 32
+_MOST_SERIES = 32
 _MIN_COUNT = 2
 """A fault within an update is reported once this many updates have had it."""
 _depth = attrgetter("grad.depth")
@@ -78,8 +78,8 @@ class MisweightedGrad(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._series: dict[Site, Accumulations] = {}
-        """The key is the site of the update."""
+        self._series: dict[tuple[Site, Leaf | None], Accumulations] = {}
+        """The key is the site of the update, and a leaf that identifies the model."""
         self._losses: dict[int, Loss] = {}
         """This holds the terms of the passes that no update has applied yet, by their numbers."""
 
@@ -103,11 +103,12 @@ class MisweightedGrad(Rule):
         grad = cohort.grad
         if grad.applied_by or not grad.pending:  # a gradient that was applied before is for other rules
             return
-        if (series := self._series.get(update.site)) is None:
-            if grad.depth < 2 or len(self._series) >= _MOST_SITES:
+        key = update.site, self.ledger.model_id(cohort.leaves)
+        if (series := self._series.get(key)) is None:
+            if grad.depth < 2 or len(self._series) >= _MOST_SERIES:
                 return
-            series = self._series[update.site] = Accumulations(update.site, grad.pending[-1].site, update.step)
-        if series.last_step == update.step:  # another optimizer's part in the same update
+            series = self._series[key] = Accumulations(update.site, grad.pending[-1].site, update.step)
+        if series.last_step == update.step:  # another part of the same update by hand
             return
         is_from_one_line = grad.pending[0].source is grad.pending[-1].source
         series.add(update.step, grad.depth if is_from_one_line else 0)
@@ -118,10 +119,10 @@ class MisweightedGrad(Rule):
             losses = [loss for backward in grad.pending if (loss := self._losses.pop(backward.number, None))]
             if len(losses) == len(grad.pending):
                 self._weigh(series, cohort, losses, update)
-                series.last_weighed[update.owner] = update.step
+                series.last_weighed = update.step
             if series.weighed < _WEIGHED_UPDATES:
                 self.ask(Measurement.GRAPH, passes=2 * _MOST_PASSES)
-            else:
+            elif all(other.weighed == _WEIGHED_UPDATES for other in self._series.values()):
                 self.withdraw(Measurement.GRAPH)
 
     def _weigh(self, series: Accumulations, cohort: Cohort, losses: Sequence[Loss], update: Update) -> None:
@@ -130,7 +131,7 @@ class MisweightedGrad(Rule):
         length = cohort.grad.depth
         if cohort.grad.is_foreign:  # the program has written to `.grad`, and may have weighted the sum itself
             return
-        if self._report_repeats(passes, losses, update) or any(loss.keeps_graph for loss in losses):
+        if self._report_repeats(series, passes, losses, update) or any(loss.keeps_graph for loss in losses):
             return
         if len({tuple(term.operation for term in loss.terms) for loss in losses}) > 1:
             return  # different losses may well have different weights
@@ -140,13 +141,13 @@ class MisweightedGrad(Rule):
         if not min(weights):
             return
         if not math.isclose(min(weights), max(weights), rel_tol=1e-4):
-            self._report_unequal(passes, terms, length, update)
+            self._report_unequal(series, passes, terms, length, update)
             return
         is_one_mean = all(len(loss.terms) == 1 and loss.terms[0].items for loss in losses)
         if length > 2 and is_one_mean and all(term.divisors.count(length) > 1 for term in terms):
             message = f"each loss is divided twice by the {length} passes of its update"
             advice = "divide once: Accelerate, Lightning and DeepSpeed do it themselves"
-            self._count_at(passes[-1].site, message, advice, f"each has a weight of {weights[0]:.3g}", update)
+            self._count_at(series, passes[-1].site, message, advice, f"each has a weight of {weights[0]:.3g}", update)
         if len({backward.site for backward in passes}) > 1:
             return
         if not cohort.grad.read_at:  # a program that reads `.grad` may have divided the sum itself
@@ -155,7 +156,9 @@ class MisweightedGrad(Rule):
         if len(sizes) == len(terms) > 1:
             series.means.append(MeanOfMeans(update.step, sizes, terms[0].is_of_tokens))
 
-    def _report_repeats(self, passes: Sequence[Pass], losses: Sequence[Loss], update: Update) -> bool:
+    def _report_repeats(
+        self, series: Accumulations, passes: Sequence[Pass], losses: Sequence[Loss], update: Update
+    ) -> bool:
         """Report a pass that goes through all the terms of the pass before it again, and return whether there was
         one."""
         for (earlier, first), (later, second) in pairwise(zip(passes, losses)):
@@ -166,13 +169,15 @@ class MisweightedGrad(Rule):
                 advice = "call `backward()` on each loss once: on the micro-batch's own, or on the total at the end"
                 evidence = f"the first loss of step {update.step} counts at least {max(times.values())} times"
                 before = TraceLine("backward", "the loss is back-propagated", earlier.site, update.step)
-                draft = self._count_at(later.site, message, advice, evidence, update, before)
+                draft = self._count_at(series, later.site, message, advice, evidence, update, before)
                 if first.terms == second.terms and len(later.owners) > 1:  # a pass for each optimizer only rescales
                     draft.severity = "note"
                 return True
         return False
 
-    def _report_unequal(self, passes: Sequence[Pass], terms: Sequence[Term], length: int, update: Update) -> None:
+    def _report_unequal(
+        self, series: Accumulations, passes: Sequence[Pass], terms: Sequence[Term], length: int, update: Update
+    ) -> None:
         """Report micro-batches of one size of which only some are divided by the update's length."""
         if len({term.items for term in terms}) > 1 or length < 2:
             return
@@ -185,11 +190,18 @@ class MisweightedGrad(Rule):
             advice = f"divide the loss of every micro-batch by {length}"
             site = passes[weights.index(high)].site
             other = TraceLine("backward", "this one is divided", passes[weights.index(low)].site, update.step)
-            draft = self._count_at(site, message, advice, f"their weights are {shown}", update, other)
+            draft = self._count_at(series, site, message, advice, f"their weights are {shown}", update, other)
             draft.severity = None if length > 2 else "note"  # half may be the weight that a second loss was given
 
     def _count_at(
-        self, site: Site, message: str, advice: str, evidence: str, update: Update, *more: TraceLine
+        self,
+        series: Accumulations,
+        site: Site,
+        message: str,
+        advice: str,
+        evidence: str,
+        update: Update,
+        *more: TraceLine,
     ) -> Draft:
         """Count a fault at a `backward()` line. `more` are further lines to show, unless they are that same line."""
         lines = [
@@ -206,7 +218,7 @@ class MisweightedGrad(Rule):
             evidence=evidence,
             min_count_to_report_at_end=_MIN_COUNT,
             min_count_to_report_live=_MIN_COUNT,
-            last_ok_step=self._series[update.site].last_weighed.get(update.owner, 0),
+            last_ok_step=series.last_weighed,
         )
         draft = self.count_fault((site.file_line, message), (), lambda: fresh)
         if draft.count == _WEIGHED_UPDATES - 1:

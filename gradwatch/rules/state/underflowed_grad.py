@@ -36,6 +36,8 @@ class _ModelUnderflow:
     first_loss: float
     passes: Streak = field(default_factory=Streak)
     """This counts the measured passes with and without harm, from the first harmful one on."""
+    last_ok_step: int = 0
+    """This is the step of the latest cast that did no harm."""
     always_harmed: set[Leaf] | None = None
     """Every harmful pass before the latest has harmed these tensors. It is `None` until the second."""
     lately_harmed: set[Leaf] = field(default_factory=set)
@@ -135,13 +137,14 @@ class UnderflowedGrad(Rule):
         if (model := self._models.get(key)) is None:
             model = self._models[key] = _ModelUnderflow(loss)
         if event.share < _HARMFUL_SHARE or not event.leaves:
+            model.last_ok_step = step
             if model.passes.times_seen:
                 model.passes.mark_ok(step, self.ledger.backwards)
             return
         is_solved = loss < _SOLVED_SHARE * model.first_loss < math.inf
         model.has_more_to_learn |= not is_solved
         model.note_harm(event.leaves, step, self.ledger.backwards)
-        draft = self.count_fault(line, event.leaves, lambda: _draft(event, step))
+        draft = self.count_fault(line, event.leaves, lambda: _draft(event, step, model.last_ok_step))
         models = self._models_of.setdefault(draft, set())
         if len(models) < _MOST_MODELS:
             models.add(model)
@@ -153,7 +156,7 @@ class UnderflowedGrad(Rule):
             )
 
 
-def _draft(event: Underflow, step: int) -> Draft:
+def _draft(event: Underflow, step: int, last_ok_step: int) -> Draft:
     lines = [
         TraceLine("cast", "the output leaves float16 here, so its gradient enters it", event.cast),
         TraceLine("backward", "backward runs with no loss scaling, or too little", event.backward, step),
@@ -168,4 +171,5 @@ def _draft(event: Underflow, step: int) -> Draft:
         lines,
         min_count_to_report_at_end=_MIN_COUNT,
         min_count_to_report_live=_MIN_COUNT,
+        last_ok_step=min(last_ok_step, step - 1),  # another cast of this very pass may have been harmless
     )

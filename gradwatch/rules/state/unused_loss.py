@@ -20,7 +20,7 @@ from gradwatch.model.labels import counted
 from gradwatch.model.state_events import GraphGrew, NodesUnreached
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Backward, ForwardTrace, Purpose
-from gradwatch.rules.common.queries import grouped
+from gradwatch.rules.common.queries import grouped, steps_done
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.state.find_scalars import Scalar, Scalars
 from gradwatch.rules.state.scalar_fates import (
@@ -54,8 +54,6 @@ class _Verdict(NamedTuple):
     site: Site
     leaves: dict[Leaf, None]
     steps: int
-    step: int
-    """This is the step to report it at."""
 
 
 class UnusedLoss(Rule):
@@ -95,7 +93,8 @@ class UnusedLoss(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._drafts: dict[Site, list[Draft]] = {}
+        self._drafts: dict[Site, dict[Draft, Site]] = {}
+        """Under the `backward()` that a trace was begun for, these are its drafts, with their own model's line."""
         self._suspicion: NodesUnreached | None = None
         """This is the event for which the running trace was begun."""
         self._sites: set[Site] = set()
@@ -106,7 +105,10 @@ class UnusedLoss(Rule):
         """Withdraw the findings about a loss that has gained nodes, since the missing term may have been
         switched on.
         """
-        self._drafts.pop(event.backward, None)
+        self._drafts = {
+            traced: {draft: own for draft, own in drafts.items() if event.backward not in (traced, own)}
+            for traced, drafts in self._drafts.items()
+        }
 
     @on(NodesUnreached)
     def suspected(self, event: NodesUnreached) -> None:
@@ -121,10 +123,12 @@ class UnusedLoss(Rule):
         self._sites.update(backward.site for backward in passes)
         if sum(backward.is_whole for backward in passes) >= suspicion.passes:
             scalars = Scalars(trace, suspicion.number)
-            self._drafts[suspicion.backward] = list(self._judge(scalars, suspicion, passes))
+            self._drafts[suspicion.backward] = dict(self._judge(scalars, suspicion, passes))
 
-    def _judge(self, scalars: Scalars, suspicion: NodesUnreached, passes: Sequence[Backward]) -> Iterator[Draft]:
-        """Yield a draft for each bytecode instruction of the program that keeps making an unused loss.
+    def _judge(
+        self, scalars: Scalars, suspicion: NodesUnreached, passes: Sequence[Backward]
+    ) -> Iterator[tuple[Draft, Site]]:
+        """Yield a draft for each bytecode instruction that keeps making an unused loss, with its model's `backward()`.
 
         Only scalars that were reduced from larger, trained tensors are judged, each with all that was computed from it.
         """
@@ -141,7 +145,9 @@ class UnusedLoss(Rule):
                 verdicts = [verdict]
             for same in grouped(verdicts, lambda verdict: verdict.unused).values():
                 leaves = {leaf: None for verdict in same for leaf in verdict.leaves}
-                yield self._draft(same[0]._replace(leaves=leaves), suspicion.backward)
+                own = [backward.site for backward in passes if not leaves.keys().isdisjoint(backward.leaves)]
+                site = own[0] if own and suspicion.backward not in own else suspicion.backward
+                yield self._draft(same[0]._replace(leaves=leaves), site), site
 
     def _verdicts_by_model(
         self, by_model: Iterable[list[Scalar]], scalars: Scalars, passes: Sequence[Backward], has_all_sites: bool
@@ -156,8 +162,7 @@ class UnusedLoss(Rule):
             own_passes = [backward for backward in passes if not leaves.isdisjoint(backward.leaves)]
             verdict = self._verdict(own, scalars, own_passes, has_all_sites)
             if verdict and verdict.unused.fate in ("added late", "overwritten") and not is_switched_off(own):
-                cohorts = self.ledger.cohorts_of(leaves)  # the ledger's own step may be another model's
-                yield verdict._replace(step=max((cohort.step for cohort in cohorts), default=verdict.step))
+                yield verdict
 
     def _verdict(
         self, alike: Sequence[Scalar], scalars: Scalars, passes: Sequence[Backward], has_all_sites: bool
@@ -179,7 +184,7 @@ class UnusedLoss(Rule):
         is_excused = is_penalty(typical[0], scalars) and self._is_applied_otherwise(typical[0], leaves)
         if not unused or is_excused or not self._is_in_training(leaves):
             return None
-        return _Verdict(unused, settled[0].site, leaves, len(steps), self.ledger.step)
+        return _Verdict(unused, settled[0].site, leaves, len(steps))
 
     def _is_in_training(self, leaves: Iterable[Leaf]) -> bool:
         """Return whether these leaves are still being trained, or have yet to be.
@@ -204,7 +209,8 @@ class UnusedLoss(Rule):
 
     def _draft(self, verdict: _Verdict, backward: Site) -> Draft:
         """Describe an unused loss, and blame the line to change."""
-        unused, site, leaves, steps, step = verdict
+        unused, site, leaves, steps = verdict
+        step = max(1, steps_done(self.ledger, leaves))
         fate, advice = _FATES[unused.fate]
         blamed = backward if unused.fate == "added aside" else (unused.added_at or site)
         lines = [
@@ -220,6 +226,7 @@ class UnusedLoss(Rule):
             lines,
             leaves,
             count=steps,
+            last_ok_step=0,
             evidence=f"it was made in each of {counted(steps, 'traced step')}, and trained nothing",
             severity="note" if unused.fate == "unsure" else None,
             fix=fixes.BackwardAfterSum(backward, unused.added_at) if unused.added_at else None,

@@ -63,8 +63,8 @@ class WrongMode(Rule):
     """
     limits = """
         It learns what a mode was set for by tracing, so not under `torch.compile` or a debugger. An `eval()` that
-        training follows directly is taken to be meant, and one that a library called is a note. A validation in train
-        mode is found from its second run on, if it leaves BatchNorm's statistics changed.
+        training follows directly is taken to be meant. It is a note until the program's own `eval()` has run twice. A
+        validation in train mode is found from its second run on, if it leaves BatchNorm's statistics changed.
     """
     evidence = """
         The number of updates in eval mode, or of batches that each validation adds to the statistics.
@@ -150,7 +150,7 @@ class WrongMode(Rule):
         message = f"a pass that only reports a score runs in train mode, and rewrites {TENSOR_NAMES}"
         advice = "call `eval()` on the model before this pass, and `train()` after it"
         names = f"{extra.layer}.running_mean", f"{extra.layer}.running_var"
-        draft = Draft(scored.forward, message, advice, self.ledger.step, lines, names=names)
+        draft = Draft(scored.forward, message, advice, self.ledger.step, lines, names=names, last_ok_step=0)
         batches = "1 such batch" if extra.batches == 1 else f"{extra.batches:,} such batches"
         draft.evidence = f"the statistics take in {batches} after every {extra.passes:,} trained on"
         draft.severity = "note" if scored.is_trained_on else None

@@ -13,6 +13,7 @@ from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.probe_events import GraphHolder, GraphsHeld
 from gradwatch.model.subjects import Site
+from gradwatch.rules.common.queries import steps_done
 from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
 
 _LEAST_PASSES = 30
@@ -85,7 +86,7 @@ class RetainedGraph(Rule):
             site if site.line else holder.backward,
             f"{TENSOR_NAMES} keeps the graph of every step alive, so memory grows",
             "keep only the value: use `.detach()` or `.item()` on what goes into it",
-            1 + max((cohort.step for cohort in self.ledger.cohorts_of(holder.leaves)), default=0),
+            steps_done(self.ledger, holder.leaves) + 1,
             lines,
             names=(holder.name,),
             last_ok_step=0,
