@@ -163,12 +163,18 @@ def coverage(parameters: Sequence[Parameter]) -> list[str]:
     """Return phrases such as `16 of 16 optimized tensors changed` and `101 frozen`."""
     tally: Counter[str] = Counter()
     for row in parameters:
-        tally["unmeasured" if row.status == "trained" and row.change is None else row.status] += row.count
-    optimized = tally.total() - tally["frozen"] - tally["not-optimized"]
+        if row.status == "trained" and row.change is None:
+            tally["unmeasured"] += row.count
+        elif row.status == "no-gradient" and not row.optimizer:  # in a loop by hand, nothing says that it is to train
+            tally["unreached"] += row.count
+        else:
+            tally[row.status] += row.count
+    optimized = tally.total() - tally["frozen"] - tally["not-optimized"] - tally["unreached"]
     changed = f"{tally['trained']:,} of {plural(optimized, 'optimized tensor')} changed"
     others = {
         "turned NaN or infinite": tally["nonfinite"],
         "updated but not measured": tally["unmeasured"],
+        "got no gradient": tally["unreached"],
         "frozen": tally["frozen"],
         "not optimized": tally["not-optimized"],
     }

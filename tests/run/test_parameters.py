@@ -317,3 +317,17 @@ def test_the_flags_of_run_and_show(tmp_path):
     assert logged[-1].value == pytest.approx(gradwatch.load(tmp_path / "out.json").parameters[0].grad_norm)
     refused = samples.command(tmp_path, "run", "--tensorboard", "train.py", "train.py")
     assert (refused.returncode, refused.stderr) == (2, "gradwatch: cannot write to the folder train.py: File exists\n")
+
+
+def test_a_server_that_averages_clients_updated_by_hand_is_not_called_optimized_and_unchanged(run):
+    program = """
+    server = nn.Linear(4, 1)
+    for step in range(4):
+        model.zero_grad()
+        nn.functional.mse_loss(model(x), y).backward()
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight -= 0.01 * weight.grad
+            server.bias.copy_(model[2].bias)
+    """
+    assert verdict(run(MODEL, program).report).endswith("4 of 4 optimized tensors changed, 2 got no gradient")
