@@ -163,6 +163,8 @@ class LabelRefused(NamedTuple):
     classes: int
     layer: Site | None
     """This is the line that constructed the last layer, or `None` if that is not known."""
+    leaves: Leaves
+    """The scores were computed from these leaves."""
 
 
 def below(tops: Iterable[Op], passes: Callable[[Op], bool] = lambda op: True) -> Iterator[Op]:

@@ -68,6 +68,8 @@ class NonfiniteCrash(NamedTuple):
     name: str
     cause: NonfiniteOrigin | None
     """This is `None` where the operation that made those values was not found."""
+    leaves: Leaves = ()
+    """The tensor was computed from these leaves, whose steps then take the place of `step`."""
 
 
 class LossesSkipped(NamedTuple):

@@ -32,7 +32,7 @@ from gradwatch.observe.naming.names import Names
 from gradwatch.observe.private import Node
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.shapes import shape_of
-from gradwatch.observe.tracking.leaves import TrackedLeaf, leaves_of
+from gradwatch.observe.tracking.leaves import TrackedLeaf
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -81,8 +81,7 @@ class Crashes:
             found = (
                 self._freed(site, walked, frames) if FREED in message else self._changed(site, walked, frames, message)
             )
-            reached = leaves_of(filter(None, map(self._observer.registry.find, walked.leaves)))
-            crash = found._replace(reached=reached) if found else None
+            crash = found._replace(reached=self._observer.registry.known_leaves(walked.leaves)) if found else None
         elif NO_GRAPH not in message:
             return
         elif not self._bindings.explain_crash("backward", site, frames):

@@ -53,6 +53,12 @@ class Endings:
         recent = self._observer.shapes.recent
         return recent[-1] if recent and len(recent[-1].numbers) else None
 
+    def _latest_pass_through(self, graph: Graph) -> GraphShape | None:
+        """Return the latest pass from the line that last went through this graph's model, or else the latest of all."""
+        shapes, leaves = self._observer.shapes, set(self._observer.registry.known_leaves(graph.leaves))
+        site = next((start.site for start in reversed(shapes.pass_starts) if not leaves.isdisjoint(start.leaves)), None)
+        return next((shape for shape in reversed(shapes.recent) if shape.site == site), self._latest_pass())
+
     def _latest_loss_number(self) -> int:
         """Return the sequence number of the latest pass's loss, or else the last from before the watch."""
         latest = self._latest_pass()
@@ -82,7 +88,9 @@ class Endings:
             if fresh := [tensor for tensor in broken if _number(tensor) > since]:
                 first = min(fresh, key=_number)
                 name = observer.names.of_tensor(first, frames)
-                observer.emit(NonfiniteCrash(site, step, name, self._origin(Graph([first]))))
+                graph = Graph([first])
+                leaves = observer.registry.known_leaves(graph.leaves)
+                observer.emit(NonfiniteCrash(site, step, name, self._origin(graph), leaves))
             elif broken and observer.pass_count and _MENTIONS_NAN.search(message):
                 observer.emit(NonfiniteCrash(site, step, observer.names.of_tensor(broken[0], frames), None))
 
@@ -114,7 +122,7 @@ class Endings:
         """Find the operation in this graph that first made a NaN or an infinity, and its line."""
         if (culprit := nonfinite.in_forward(graph)) is None:
             return None
-        latest = self._latest_pass()
+        latest = self._latest_pass_through(graph)
         shape = shape_of(latest.site if latest else NOWHERE, graph)
         origin = self._observer.shapes.locate(shape, culprit.node).origin
         if not origin.is_traced and latest and (site := self._site_in_whole_pass(shape, culprit.node, latest)):

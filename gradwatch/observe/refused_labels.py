@@ -37,7 +37,8 @@ def explain(observer: Observer, error: BaseException) -> None:
     classes = scores.shape[1 if scores.ndim > 1 else 0]
     weight = _last_layer_weight(scores)
     made_at = observer.registry.note(weight).leaf.made_at if weight is not None and classes in weight.shape else None
-    observer.emit(LabelRefused(site, label=int(match[1]), classes=classes, layer=made_at))
+    leaves = observer.registry.known_leaves(Graph([scores]).leaves)
+    observer.emit(LabelRefused(site, label=int(match[1]), classes=classes, layer=made_at, leaves=leaves))
 
 
 def _last_layer_weight(scores: Tensor) -> Tensor | None:

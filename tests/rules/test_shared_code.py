@@ -298,3 +298,60 @@ def test_an_orphaned_client_is_found_though_it_is_reloaded_in_each_round(run):
     """
     finding = run(TORCH, program).only("orphaned-param")
     assert (finding.first_step, finding.count) == (11, 20)
+
+
+FASTER_MODEL = """
+other = nn.Linear(3, 1)
+for_other = torch.optim.SGD(other.parameters(), 0.01)
+def train_other(steps):
+    for _ in range(steps):
+        for_other.zero_grad()
+        other(torch.ones(5, 3)).square().mean().backward()
+        for_other.step()
+train_other(7)
+model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, {outputs}))
+optimizer = torch.optim.SGD({weights}, 0.01)
+for step in range(1, 21):
+    train_other(2)
+    x = torch.randn(8, 4)
+    optimizer.zero_grad()
+    {loss}
+    loss.backward()
+    {before_step}
+    optimizer.step()
+"""
+
+
+def beside_a_faster_model(loss, outputs=2, weights="model.parameters()", before_step=""):
+    return FASTER_MODEL.format(loss=loss, outputs=outputs, weights=weights, before_step=before_step)
+
+
+@pytest.mark.parametrize("onset", [1, 6])
+@pytest.mark.parametrize(
+    ("rule", "loss"),
+    [
+        ("missing-grad", "loss = model(x).mean().detach() if step == {} else model(x).mean()"),
+        ("wrong-labels", "loss = F.cross_entropy(model(x), torch.full((8,), int(step == {})))"),
+        ("nonfinite-loss", "loss = (model(x).square() / (step - {})).mean(); assert loss.isfinite()"),
+    ],
+)
+def test_a_crash_before_backward_is_dated_by_its_own_model(run, on_host, rule, loss, onset):
+    program = beside_a_faster_model(loss.format(onset), outputs=1)
+    findings = run(TORCH, program, raises=(RuntimeError, IndexError, AssertionError)).report.findings
+    assert [(finding.rule, finding.first_step) for finding in findings if finding.last_well is None] == [(rule, onset)]
+
+
+def test_a_dropped_term_is_found_beside_a_faster_model(run):
+    program = beside_a_faster_model("out = model(x); loss = F.mse_loss(out, x[:, :2]); loss = out.abs().mean()")
+    run(TORCH, program).only("unused-loss")
+
+
+def test_an_empty_optimizer_is_found_beside_a_model_that_trains(run):
+    program = beside_a_faster_model("loss = model(x).square().mean()", weights="[{'params': []}]")
+    assert run(TORCH, program).only("missing-step").message == "a loss trains nothing: `optimizer` holds no tensor"
+
+
+def test_a_cut_under_decay_by_hand_is_found_beside_a_model_without_that(run):
+    decay = "for weight in model.parameters(): weight.data.mul_(0.99)"
+    program = beside_a_faster_model("loss = model[1](model[0](x).detach()).square().mean()", before_step=decay)
+    assert set(run(TORCH, program).only("missing-grad").tensors) == {"model.0.weight", "model.0.bias"}

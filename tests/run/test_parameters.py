@@ -322,6 +322,7 @@ def test_the_flags_of_run_and_show(tmp_path):
 def test_a_server_that_averages_clients_updated_by_hand_is_not_called_optimized_and_unchanged(run):
     program = """
     server = nn.Linear(4, 1)
+    server(x)
     for step in range(4):
         model.zero_grad()
         nn.functional.mse_loss(model(x), y).backward()

@@ -103,7 +103,7 @@ class Retention(Probe):
         """
         shapes, tensors = self.observer.shapes, list(held.values())
         held_graph = graph.Graph(tensors)
-        leaves = {tracked.leaf for tracked in map(self.observer.registry.find, held_graph.leaves) if tracked}
+        leaves = set(self.observer.registry.known_leaves(held_graph.leaves))
         own = [start for start in shapes.pass_starts if not leaves.isdisjoint(start.leaves)]
         # Autograd numbers its nodes in sequence, so a node was made for the first pass that began after its number.
         starts = [start.number for start in own]

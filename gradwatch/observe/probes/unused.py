@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _TRACED_PASSES = 4
 _LONGEST_TRACE = 32
-"""Where models take turns at a line, a trace goes on until each has had `_TRACED_PASSES`, or for this many in all."""
+"""A trace goes on until each model of its line has had `_TRACED_PASSES`, or for this many passes in all."""
 _SUSPECT_AT = 2
 """Each `backward()` line, and each model there, is examined at its second pass, since the nodes before its first
 include the model's setup."""
@@ -73,7 +73,7 @@ class _Trace(NamedTuple):
     def is_complete(self, number: int) -> bool:
         """Return whether the trace may end at this pass."""
         length = number - self.start
-        is_waiting = 1 < len(self.passes_left) <= _MOST_MODELS and max(self.passes_left.values()) > 0
+        is_waiting = len(self.passes_left) <= _MOST_MODELS and max(self.passes_left.values()) > 0
         return length >= (_LONGEST_TRACE if is_waiting else _TRACED_PASSES)
 
 

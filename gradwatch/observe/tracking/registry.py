@@ -95,6 +95,10 @@ class Registry:
         tracked = self.leaves.get(id(tensor))
         return tracked if tracked and tracked.is_within_reach else None
 
+    def known_leaves(self, tensors: Iterable[Tensor]) -> Leaves:
+        """Return the leaves of those tensors that are tracked, and track no new one."""
+        return tuple(tracked.leaf for tracked in map(self.find, tensors) if tracked)
+
     def find_all(self, tensors: list[Tensor]) -> LeafGroup:
         """Return those of the tensors that take part, and that this thread may look at."""
         if self.death_notices:

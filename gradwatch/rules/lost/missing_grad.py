@@ -28,7 +28,7 @@ from gradwatch.model.probe_events import CutTraced
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Origin, Site
 from gradwatch.model.trace import ForwardTrace, Purpose
-from gradwatch.rules.common.queries import first_leaf, grouped, is_fatal_or_stops_training, leaves_in
+from gradwatch.rules.common.queries import first_leaf, grouped, is_fatal_or_stops_training, leaves_in, steps_done
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, on
 from gradwatch.rules.engine.streaks import Streak
 from gradwatch.rules.lost import missing_grad_drafts as drafts
@@ -190,20 +190,34 @@ class MissingGrad(Rule):
         """Count an error from a loss without a graph, or from a `.grad` of `None`. It is a note if the program catches
         it.
         """
-        draft = self.count_fault(event.site.file_line, [], lambda: drafts.crash(event, self.ledger.step))
+        draft = self.count_fault(event.site.file_line, [], lambda: drafts.crash(event, self._step_of(event)))
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))  # so that the findings that follow from it are hidden
 
     is_standing = is_fatal_or_stops_training  # a caught error is not reported if the tensors train anyway
 
+    def _step_of(self, event: NoGradient) -> int:
+        """Return the step of a crash. A loss without a graph leads to no model, so its line has to tell which it is.
+
+        A line that has trained nothing yet is taken to serve an optimizer that has not stepped yet, if there is one.
+        """
+        if event.is_read:
+            return self.ledger.step
+        if update := next((source.update for source in self.ledger.sites() if source.site == event.site), None):
+            return update.step + 1
+        waiting = [leaf for optimizer in self.ledger.optimizers() if not optimizer.steps for leaf in optimizer.leaves]
+        return steps_done(self.ledger, waiting) + 1 if waiting else self.ledger.step
+
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Yield a draft for each optimizer and cause, and for each cut that stops an update by hand."""
         cohorts = list(self.ledger.cohorts())
+        trained = [cohort for cohort in cohorts if cohort.counts.updates]
         skipped = {cohort: cohort.streak for cohort in cohorts if cohort.streak and not cohort.streak.is_by_clear}
-        # What the program moves itself is a target network or an average, unless it moves the trained tensors too.
-        if not all(cohort.counts.moves for cohort in cohorts if cohort.counts.updates):
-            skipped = {cohort: streak for cohort, streak in skipped.items() if cohort.counts.moves < 2}
         for optimizer, group in grouped(skipped, lambda cohort: skipped[cohort].optimizer).items():
+            # What the program moves itself is a target network or an average, unless it moves the trained tensors too.
+            peers = [cohort for cohort in trained if optimizer in cohort.optimizers] or trained
+            if not all(cohort.counts.moves for cohort in peers):
+                group = [cohort for cohort in group if cohort.counts.moves < 2]
             yield from self._judge_optimizer(optimizer, {cohort: skipped[cohort] for cohort in group})
         yield from self._judge_updates_by_hand()
 

@@ -79,7 +79,8 @@ class MissingStep(Rule):
         self._dropped: dict[Leaf, Site] = {}
         """This holds the line at which each leaf's update was computed and dropped."""
         self._empty_optimizer: OptimizerRecord | None = None
-        """This optimizer has stepped, and holds no tensor."""
+        self._before_empty_step: BackwardSite | None = None
+        """That optimizer has stepped and holds no tensor, and this `backward()` call came last before its step."""
         self._wasted_for = BoundedDict[BackwardSite, set[OptimizerRecord]](_MOST_SITES)
         """For each `backward()` call, this holds the optimizers that had a pass of their model alone cleared unused."""
 
@@ -97,6 +98,7 @@ class MissingStep(Rule):
         """Note an optimizer that steps although it holds no tensor. Such a step is never routine."""
         if (optimizer := fact.update.owner) and not optimizer.leaves and optimizer.has_empty_group:
             self._empty_optimizer = optimizer
+            self._before_empty_step = self.ledger.latest.source if self.ledger.latest else None
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
@@ -140,13 +142,17 @@ class MissingStep(Rule):
             )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Report the dropped updates, and then either an empty optimizer or the optimizers that never step."""
+        """Report the dropped updates, an optimizer that holds nothing, and the optimizers that never step."""
         if self._dropped:
             yield from self._dropped_updates()
         cohorts = list(self.ledger.cohorts())
-        if self._empty_optimizer and not any(cohort.counts.updates or cohort.counts.moves > 1 for cohort in cohorts):
-            yield _holds_nothing(self._empty_optimizer, leaves_in(cohorts))
-            return
+        if self._empty_optimizer:
+            source = self._before_empty_step
+            others = {cohort for cohort in cohorts if _is_trained_elsewhere(cohort, source)}
+            own = [cohort for cohort in cohorts if cohort not in others]
+            if not any(cohort.counts.updates or cohort.counts.moves > 1 for cohort in own):
+                yield _holds_nothing(self._empty_optimizer, leaves_in(own), is_only_model=not others)
+                cohorts = [cohort for cohort in cohorts if cohort in others]
         for group in grouped(filter(self._is_waiting, cohorts), self._cause).values():
             yield self._never_steps(group, is_cut_short)
 
@@ -243,11 +249,17 @@ def _evidence(cohort: Cohort) -> str:
     return f"{counted(cohort.counts.backwards, 'backward pass')} reached these tensors, and no update did"
 
 
-def _holds_nothing(optimizer: OptimizerRecord, all_leaves: Iterable[Leaf]) -> Draft:
+def _is_trained_elsewhere(cohort: Cohort, source: BackwardSite | None) -> bool:
+    """Return whether the cohort belongs to another model: it trains, while this `backward()` call trains nothing."""
+    latest = cohort.latest.backward
+    return bool(source and not source.update and cohort.counts.updates and latest and latest.source is not source)
+
+
+def _holds_nothing(optimizer: OptimizerRecord, all_leaves: Iterable[Leaf], is_only_model: bool) -> Draft:
     """Describe an optimizer without tensors. The draft hides other findings about `all_leaves` not training."""
     return Draft(
         optimizer.made_at or optimizer.last_step,
-        f"nothing trains: {optimizer.label} holds no tensor",
+        f"{'nothing trains' if is_only_model else 'a loss trains nothing'}: {optimizer.label} holds no tensor",
         "check the filter that chooses the parameters, and that it runs after they are added and unfrozen",
         first_step=1,
         lines=[

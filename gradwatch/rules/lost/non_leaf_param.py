@@ -67,16 +67,18 @@ class NonLeafParam(Rule):
     @on(NonLeafUsed)
     def used(self, event: NonLeafUsed) -> None:
         """Count a use of such a result in place of the leaf."""
+        leaves = [event.leaf] if event.leaf else []
 
         def make_draft() -> Draft:
-            new_draft = _draft(event.origin, TraceLine("harm", event.harm, event.harm_site), self.ledger.step)
+            step = self.ledger.step_of_running_pass(self.ledger.backwards, leaves) or self.ledger.step
+            new_draft = _draft(event.origin, TraceLine("harm", event.harm, event.harm_site), step)
             if not event.leaf:  # the real leaf is not known, so name the variable
                 new_draft.names = (event.name,)
             return new_draft
 
-        draft = self.count_fault(event.origin.site.file_line, [event.leaf] if event.leaf else [], make_draft)
+        draft = self.count_fault(event.origin.site.file_line, leaves, make_draft)
         if event.leaf and self.ledger.updates:
-            draft.evidence = unmoved([event.leaf], self.ledger, self.ledger.updates)
+            draft.evidence = unmoved(leaves, self.ledger, self.ledger.updates)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Report the leaves that are hidden behind an operation, and stay as they are while the rest trains."""

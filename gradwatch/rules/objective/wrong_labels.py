@@ -22,6 +22,7 @@ from gradwatch.model.data_events import EndTokenCounted
 from gradwatch.model.graph import GraphRead, LabelRefused
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line, Site
+from gradwatch.rules.common.queries import steps_done
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streaks
 from gradwatch.rules.objective import label_checks as checks
@@ -167,7 +168,7 @@ class WrongLabels(Rule):
         """Explain an `IndexError` from a loss whose model has only one class."""
         if event.classes == 1:
             message = f"the classifier has only one class, so its loss refuses the label {event.label}"
-            step = self.ledger.step
+            step = steps_done(self.ledger, event.leaves) + 1
             site = checks.sized_at(event.layer) if event.layer else event.site
             lines = [
                 TraceLine("made", "the last layer has one output", event.layer),

@@ -28,6 +28,7 @@ from gradwatch.model.subjects import NonfiniteOrigin, Site
 from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common import curves, nonfinite
 from gradwatch.rules.common.curves import Onset
+from gradwatch.rules.common.queries import steps_done
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
 _FEWEST_APPLIED = 3
@@ -179,13 +180,17 @@ class NonfiniteLoss(Rule):
         return draft
 
     def _draft_for_ending(self, event: NonfiniteCrash | LossesSkipped) -> Draft:
-        """Describe a run that a NaN has crashed, or whose last passes were all skipped. It concerns the
-        latest model.
+        """Describe a run that a NaN has crashed, or whose last passes were all skipped.
+
+        It concerns the model that computed the NaN, or where that is not known, the latest.
         """
-        curve = max(self.ledger.losses(), key=lambda candidate: candidate.last_pass, default=None)
-        onset = Onset(event.step, last_ok_step=None, values=[], lines=[], has_lr_jump=False)
+        leaves = set(event.leaves if isinstance(event, NonfiniteCrash) else ())
+        own = [curve for curve in self.ledger.losses() if not leaves or not leaves.isdisjoint(curve.leaves)]
+        curve = max(own, key=lambda candidate: candidate.last_pass, default=None)
+        step = steps_done(self.ledger, leaves) + 1 if leaves else event.step
+        onset = Onset(step, last_ok_step=None, values=[], lines=[], has_lr_jump=False)
         if curve:
-            onset = curves.onset(self.ledger, curve, event.step)
+            onset = curves.onset(self.ledger, curve, step)
         if isinstance(event, NonfiniteCrash):
             message = "a NaN or infinite value from the forward pass ends the program"
             draft = _draft(message, event.cause, onset, "read", "the exception is raised here", event.site)

@@ -64,7 +64,8 @@ class WrongMode(Rule):
     limits = """
         It learns what a mode was set for by tracing, so not under `torch.compile` or a debugger. An `eval()` that
         training follows directly is taken to be meant. It is a note until the program's own `eval()` has run twice. A
-        validation in train mode is found from its second run on, if it leaves BatchNorm's statistics changed.
+        validation in train mode is found from its second run on, if it leaves BatchNorm's statistics changed. That
+        check follows one model, and misses one that trains in turns with another.
     """
     evidence = """
         The number of updates in eval mode, or of batches that each validation adds to the statistics.
