@@ -69,6 +69,8 @@ class Curve:
         """A curve of losses comes from this `backward()` call."""
         self.reached: set[Owner] = set()
         """Its latest pass reached the leaves of these owners. Other models may share `source`."""
+        self.is_of_sums = False
+        """This is true if its latest update added up several passes, so that a pass alone is not comparable."""
         self.hand_model: HandModel | None = None
         """This stands for the model where `owner` is `None`, because no optimizer holds its tensors."""
         self.nonfinite: deque[Pass] = deque(maxlen=_MOST_NONFINITE_PASSES)
@@ -205,7 +207,11 @@ class TrainingCurves:
                 is_nonfinite = not math.isfinite(loss)
                 if curve := self.losses.advance(key, owner, source.site, backward.step, number, is_nonfinite):
                     curve.source, curve.reached, curve.hand_model = source, backward.owners, hand_model
-                    if not (backward.is_continued and (owner or update)):  # an accumulation is one point, its sum
+                    if backward.is_applied and not backward.is_continued:
+                        curve.is_of_sums = backward.total is not None
+                    is_unfinished = curve.is_of_sums and not (backward.is_applied or is_nonfinite)
+                    # An accumulation is one point, its sum.
+                    if not (is_unfinished or (backward.is_continued and (owner or update))):
                         _add(points, curve.values, curve.last_step, backward.whole_loss)
                     if is_nonfinite:
                         curve.nonfinite.append(backward)

@@ -176,6 +176,8 @@ class GraphHolder(NamedTuple):
     nodes: int
     saved_bytes: int | None
     """This is the size of the tensors that those nodes have saved, or `None` where it cannot be read."""
+    is_overwritten: bool
+    """This is true if its items hold one pass each, and some are newer than those after them, as reused slots are."""
 
 
 class GraphsHeld(NamedTuple):

@@ -165,7 +165,7 @@ def fit(teacher=None):
         loss.backward()
         optimizer.step()
     return model
-fit(fit())
+{calls}
 """
 EPISODES = """
 actor, critic = nn.Linear(4, 1), nn.Linear(4, 1)
@@ -187,8 +187,9 @@ for episode in range({episodes}):
 """
 
 
-def test_a_term_that_only_a_later_model_of_the_line_drops_is_a_note(run):
-    [finding] = run(TORCH, DISTILLING).report.findings
+@pytest.mark.parametrize("calls", ["fit(fit())", "teacher = fit()\nfit(teacher)"])
+def test_a_term_that_only_a_later_model_of_the_line_drops_is_a_note(run, calls):
+    [finding] = run(TORCH, DISTILLING.format(calls=calls)).report.findings
     assert (finding.rule, finding.severity) == ("unused-loss", "note")
 
 
@@ -355,3 +356,36 @@ def test_a_cut_under_decay_by_hand_is_found_beside_a_model_without_that(run):
     decay = "for weight in model.parameters(): weight.data.mul_(0.99)"
     program = beside_a_faster_model("loss = model[1](model[0](x).detach()).square().mean()", before_step=decay)
     assert set(run(TORCH, program).only("missing-grad").tensors) == {"model.0.weight", "model.0.bias"}
+
+
+@pytest.mark.parametrize(("keep", "severity"), [("= loss", "note"), ("+= loss", "warning")])
+def test_a_slot_for_each_client_grows_only_if_it_is_a_running_total(run, keep, severity):
+    program = f"""
+    net = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.02)
+    latest = [0] * 60
+    for turn in range(5):
+        for client, x in enumerate(torch.randn(60, 16, 8)):
+            loss = F.mse_loss(net(x), x[:, :1])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            latest[client] {keep}
+    """
+    [finding] = run(TORCH, program).report.findings
+    assert (finding.rule, finding.severity) == ("retained-graph", severity)
+
+
+@pytest.mark.parametrize("passes", [37, 39, 40])
+def test_an_unfinished_accumulation_is_no_point_of_the_curve(run, passes):
+    program = f"""
+    net = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    for index in range({passes}):
+        ((net(torch.ones(8)).square().mean() + 1) / 4).backward()
+        if index % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    [series] = run(TORCH, program).report.history.loss
+    assert series.last >= 1 and sum(bucket.size for bucket in series.buckets) == passes // 4

@@ -12,6 +12,7 @@ from __future__ import annotations
 import bisect
 import weakref
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -114,7 +115,9 @@ class Retention(Probe):
         if passes <= 1:
             return None
         self._is_too_slow |= len(kept) - len(kept) // passes > _MOST_OLD_NODES
-        name, identifier = _growing_part(path, {item: pass_of.get(tensor.grad_fn, 0) for item, tensor in held.items()})
+        made_in = {item: pass_of.get(tensor.grad_fn, 0) for item, tensor in held.items()}
+        name, identifier = _growing_part(path, made_in)
+        is_flat = name == path.name and passes <= len(tensors) + 1  # no item is a list or a running total itself
         return GraphHolder(
             name=name,
             identifier=identifier,
@@ -125,6 +128,7 @@ class Retention(Probe):
             passes=passes,
             nodes=len(kept),
             saved_bytes=_saved_bytes(kept),
+            is_overwritten=is_flat and _is_out_of_order(path, made_in),
         )
 
     def _holders(self, frame: FrameType) -> dict[Path, dict[Path, Tensor]]:
@@ -170,6 +174,13 @@ def _growing_part(container: Path, made_in: Mapping[Path, int]) -> tuple[str, st
     is_one_of_several = sum(path.identifier == longest.identifier for path in passes) > 1
     name = longest.name.replace(item.name, f"{container.name}[*]", 1) if is_one_of_several else longest.name
     return name, longest.identifier
+
+
+def _is_out_of_order(container: Path, made_in: Mapping[Path, int]) -> bool:
+    """Return whether some item of a list is from a later step than the next, which appending never brings about."""
+    depth = len(container.keys)
+    by_index = sorted((path.keys[depth][1], number) for path, number in made_in.items() if len(path.keys) > depth)
+    return any(number >= later + _PASSES_OF_ONE_STEP for (_, number), (_, later) in pairwise(by_index))
 
 
 def _saved_bytes(nodes: Iterable[private.Node]) -> int | None:

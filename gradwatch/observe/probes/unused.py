@@ -123,7 +123,11 @@ class UnusedLosses(Probe):
         self._trace = _Trace(site, running.number, {model: _TRACED_PASSES})
         self._traces += 1
         self._training_loop = {frame.f_code for frame in stack(running.call.frame)}
-        follows_another = self._lines[site].passes > _SUSPECT_AT
+        # A function that is called from several places has a site for each.
+        alike = (
+            line for other, line in self._lines.items() if other.file_line == site.file_line and not line.is_traced
+        )
+        follows_another = self._lines[site].passes > _SUSPECT_AT or any(line.passes >= _SUSPECT_AT for line in alike)
         self.observer.emit(NodesUnreached(site, running.number, _TRACED_PASSES, follows_another))
         tracer().on_line[self] = self.observer.guard(self._line_ended)
         self._tracing.ask(Purpose.SCALARS, running.number + 1)

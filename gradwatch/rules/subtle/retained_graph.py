@@ -49,7 +49,7 @@ class RetainedGraph(Rule):
     limits = """
         It reports when a few dozen passes' graphs are alive at once, and a variable that holds them is found. Passes
         with `retain_graph=True`, deques with a maximum length, and forward passes that no `backward()` through their
-        model follows are left alone.
+        model follows are left alone. A list whose slots are seen to be overwritten is a note.
     """
     evidence = """
         The graph nodes and the bytes of saved tensors that are kept for each backward pass.
@@ -57,16 +57,25 @@ class RetainedGraph(Rule):
 
     @on(GraphsHeld)
     def searched(self, event: GraphsHeld) -> None:
-        """Report the holders that have grown large enough."""
+        """Report the holders that have grown large enough, and make a note of one that proves to be bounded."""
         blamed: set[int] = set()
         for holder in event.holders:
             if holder.passes >= _LEAST_PASSES and blamed.isdisjoint(holder.tensor_ids):
                 blamed |= holder.tensor_ids  # a tensor that several variables hold is reported under the first
-                self._report_once(self._draft(holder, event))
+                draft = self._report_once(holder, self._draft(holder, event))
+                if holder.is_overwritten and draft.names == (holder.name,):
+                    draft.severity, draft.message = "note", f"{TENSOR_NAMES} keeps a graph alive in each of its slots"
+                    draft.evidence = (
+                        f"it held {holder.nodes:,} graph nodes of {counted(holder.passes, 'backward pass')}"
+                    )
 
-    def _report_once(self, draft: Draft) -> None:
-        if draft.site.file_line not in self.drafts:
-            self.count_fault(draft.site.file_line, [], lambda: draft)
+    def _report_once(self, holder: GraphHolder, new: Draft) -> Draft:
+        """Return the draft of this line, or that of this holder if no line but its `backward()` is known this time."""
+        for draft in self.drafts.values():
+            is_same_holder = draft.names == new.names and holder.backward in (draft.site, new.site)
+            if is_same_holder or draft.site.file_line == new.site.file_line:
+                return draft
+        return self.count_fault(new.site.file_line, [], lambda: new)
 
     def _draft(self, holder: GraphHolder, event: GraphsHeld) -> Draft:
         """Describe a holder, with the memory that it gains in each pass."""
@@ -90,6 +99,7 @@ class RetainedGraph(Rule):
             lines,
             names=(holder.name,),
             last_ok_step=0,
+            min_count_to_report_live=_LEAST_PASSES,  # provisional, since it may only be filling its slots
             fix=fixes.DetachKept(site),
             count=holder.passes - 1,  # `count_fault` adds one
             evidence=f"it grows by {growth} a pass, over {counted(holder.passes, 'backward pass')}",
