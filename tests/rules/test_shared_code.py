@@ -389,3 +389,66 @@ def test_an_unfinished_accumulation_is_no_point_of_the_curve(run, passes):
     """
     [series] = run(TORCH, program).report.history.loss
     assert series.last >= 1 and sum(bucket.size for bucket in series.buckets) == passes // 4
+
+
+UNEVEN_WORKERS = """
+truth = torch.randn(10, 4)
+nets = [nn.Sequential(nn.Linear(10, 16), nn.Tanh(), nn.Linear(16, 4)) for _ in range(4)]
+{setup}
+for tick in range(1, 401):
+    for index, net in enumerate(nets[: 4 if tick % 2 else 2]):
+        x = torch.randn(32, 10)
+        y = (x @ truth + 0.5 * torch.randn(32, 4)).argmax(1)
+        net.zero_grad()
+        F.cross_entropy(net(x), y).backward()
+        {update}
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "update"),
+    [
+        ("", "for weight in net.parameters(): weight.data.add_(weight.grad, alpha=-0.02)"),
+        ("optimizers = [torch.optim.SGD(net.parameters(), 0.005) for net in nets]", "optimizers[index].step()"),
+    ],
+)
+def test_slow_learners_that_share_a_line_unevenly_are_not_flat(run, setup, update):
+    assert not run(TORCH, UNEVEN_WORKERS.format(setup=setup, update=update)).report.findings
+
+
+def test_a_students_detached_term_is_not_blamed_on_its_teachers_no_grad(run):
+    program = """
+    teacher, student = nn.Linear(4, 3), nn.Linear(4, 3)
+    for_teacher, optimizer = (torch.optim.SGD(net.parameters(), 0.1) for net in (teacher, student))
+    x, y = torch.randn(16, 4), torch.randint(3, (16,))
+    for _ in range(20):
+        for_teacher.zero_grad()
+        F.cross_entropy(teacher(x), y).backward()
+        for_teacher.step()
+    for _ in range(20):
+        with torch.no_grad():
+            soft = teacher(x).softmax(1)
+        out = student(x)
+        term = F.kl_div(out.log_softmax(1), soft, reduction="batchmean").detach()
+        optimizer.zero_grad()
+        (F.cross_entropy(out, y) + term).backward()
+        optimizer.step()
+    """
+    finding = run(TORCH, program).only("constant-term")
+    assert "detach" in finding.location.source and set(finding.tensors) == {"student.weight", "student.bias"}
+
+
+@pytest.mark.parametrize(("every", "rules"), [(10, ["orphaned-param"]), (1, [])])
+def test_a_replaced_head_is_orphaned_unless_it_moves_at_most_steps(run, every, rules):
+    program = f"""
+    net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    net[2] = nn.Linear(8, 1)
+    for step, x in enumerate(torch.randn(40, 16, 4)):
+        if step % {every} == 0:
+            net[2].load_state_dict({{key: 0.9 * value for key, value in net[2].state_dict().items()}})
+        net.zero_grad()
+        F.mse_loss(net(x), x[:, :1]).backward()
+        optimizer.step()
+    """
+    assert run(TORCH, program).rules == rules

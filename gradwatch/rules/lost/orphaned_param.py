@@ -84,9 +84,10 @@ class OrphanedParam(Rule):
         shapes = {leaf.shape for leaf in old}
         before_its_steps = (entry for entry in unoptimized if optimizer in entry.cohort.passed_over_by)
         new = [entry for entry in before_its_steps if entry.leaf.is_parameter or entry.leaf.shape in shapes]
-        # Weights that move may be meant to, as an average is. But to reload them is no cure for an idle optimizer.
-        if not (is_all_skipped and all(leaf.replaced_at for leaf in old)):
+        if not all(leaf.replaced_at for leaf in old):
             new = [entry for entry in new if not entry.cohort.counts.moves]
+        elif not is_all_skipped:  # to be reloaded now and then is no training, but to move at most steps may be
+            new = [entry for entry in new if 2 * entry.cohort.counts.moves < entry.cohort.counts.backwards]
         if not old or not new:
             return None
         return self._draft(skipped[old[0]], old, [entry.leaf for entry in new], new[0].backward)

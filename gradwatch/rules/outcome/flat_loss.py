@@ -145,7 +145,8 @@ class FlatLoss(Rule):
             self._unassigned.popleft()
             for curve in losses:
                 is_within = curve.first_pass <= fit.number <= curve.last_pass
-                if is_within and curve.source is backward.source and curve.owner in backward.owners:
+                is_own = curve.owner in backward.owners if curve.owner else curve.hand_model is backward.hand_model
+                if is_within and is_own and curve.source is backward.source:
                     self._add_fit(curve, backward.step, fit)
 
     def _add_fit(self, curve: Curve, step: int, fit: FitMeasured) -> None:
@@ -157,12 +158,16 @@ class FlatLoss(Rule):
             stretch.fits.append((step, fit))
             stretch.layers = None
 
-    def _onset(self, curve: Curve, stretch: _Stretch) -> Onset:
-        """Find where the stretch began: at the first step, or after the last at which the loss was still low."""
+    def _onset(self, curve: Curve, stretch: _Stretch) -> Onset | None:
+        """Find where the stretch began: at the first step, or after the last at which the loss was still low.
+
+        Return `None` while the curve has no value for those steps, as in the middle of an accumulation.
+        """
         if not stretch.learnt_at:
             return curves.onset(self.ledger, curve, curve.first_step)
         flat_at, first_fit = stretch.fits[0]
-        buckets = curve.values.between(stretch.learnt_at, flat_at)
+        if not (buckets := curve.values.between(stretch.learnt_at, flat_at)):
+            return None
         learnt_loss = mean_of(buckets[:1])
         low = max(learnt_loss, min(_CLEARLY_LOWER * first_fit.loss, _STILL_LOW * learnt_loss))
         last_ok = next(
@@ -192,13 +197,13 @@ class FlatLoss(Rule):
         return curve.values.mean(last_eighth) >= _STILL_FALLING * curve.values.mean(end - length // 2, last_eighth) > 0
 
     def _may_be_starting(self, curve: Curve, start: int, end: int) -> bool:
-        """Return whether the learning rate is still warming up, or the loss still falling. Both compare the second half
-        of the stretch with its second quarter."""
+        """Return whether the learning rate is still warming up, or the loss still falling. Both compare the end of the
+        stretch with its second quarter."""
         updates = self.ledger.updates_of(curve)
         half = (start + end) // 2
         quarter = (3 * start + end) // 4
         is_warming_up = updates is not None and updates.lrs.mean(half) > _WARM_UP_RISE * updates.lrs.mean(quarter, half)
-        return is_warming_up or curve.values.mean(half) < _STILL_FALLING * curve.values.mean(quarter, half)
+        return is_warming_up or curve.values.mean((half + end) // 2) < _FLAT * curve.values.mean(quarter, half)
 
     def _draft(self, curve: Curve, stretch: _Stretch, onset: Onset) -> Draft:
         """Describe a flat stretch. If the loss fell back just after the learning rate jumped, that is the advice."""
@@ -233,7 +238,7 @@ def _needs_fresh_fits(curve: Curve, stretch: _Stretch, start: int) -> bool:
     """Return whether the model may have learnt since its latest fit. One that shares its line is sampled seldom."""
     measured_at, _ = stretch.fits[-1]
     half = (start + curve.last_step) // 2
-    has_fallen_since = measured_at < half and curve.values.mean(half) < _LEARNT * curve.values.mean(start, measured_at)
+    has_fallen_since = measured_at < half and curve.values.mean(half) < _FLAT * curve.values.mean(start, measured_at)
     return measured_at < start + _STEPS_TO_LEARN or has_fallen_since
 
 

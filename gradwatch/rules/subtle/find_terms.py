@@ -110,7 +110,8 @@ class _Terms:
             if not cuts:
                 continue
             # A cut that leaves a tensor with no gradient at all is likelier to be the mistake than one beside it.
-            best = max(cuts, key=lambda cut: (bool(cut.leaves & ~reached), bool(cut.nodes & backward.nodes), cut.order))
+            starved = self._without_gradient & ~reached
+            best = max(cuts, key=lambda cut: (bool(cut.leaves & starved), bool(cut.nodes & backward.nodes), cut.order))
             yield CutTerm(
                 self._flow.leaves_of(best.leaves & reached if best.freed_at else best.leaves),
                 best.origin()._replace(is_inferred=is_inferred),
