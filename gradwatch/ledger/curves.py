@@ -28,6 +28,7 @@ KEPT_FIRST = 4
 """The first curves of a run are never dropped to make room."""
 _MOST_CURVES = 64
 _MOST_KEYS = 4096
+_MOST_WAITING = 32
 _MOST_NONFINITE_PASSES = 64
 _BRIEF = 4
 """An optimizer that is replaced within this many steps hands its curve on to the next, as when a loop makes a new
@@ -170,11 +171,9 @@ class TrainingCurves:
         )
 
     def fold(self, is_final: bool = False) -> None:
-        """Move the listed passes and steps into their curves. An unapplied last pass waits, unless `is_final`."""
+        """Move the listed passes and steps into their curves. Those still undecided wait, unless `is_final`."""
         points: _NewPoints = {}
-        count = len(self.passes)
-        if count and not (is_final or self.passes[-1].is_applied):
-            count -= 1  # which model the latest pass is for is known only once an update has applied it
+        count = len(self.passes) if is_final else _count_decided(self.passes)
         passes, self.passes = self.passes[:count], self.passes[count:]
         self._fold_passes(points, passes)
         steps, self.steps = self.steps, []
@@ -222,6 +221,19 @@ class TrainingCurves:
                 _add(points, curve.values, curve.last_step, backward.norm)
                 if backward.is_clipped is not None:
                     curve.clipped = (curve.clipped or 0) + backward.is_clipped
+
+
+def _count_decided(passes: list[Pass]) -> int:
+    """Count the passes before the first recent one that an update may yet apply, or a later micro-batch add to.
+
+    Only the update shows which model a pass is for, and whether its loss is the whole of a step's.
+    """
+    for index in range(max(0, len(passes) - _MOST_WAITING), len(passes)):
+        backward = passes[index]
+        is_held = backward is passes[-1] or (backward.holder_count and not backward.is_continued)
+        if is_held and not backward.is_applied:
+            return index
+    return len(passes)
 
 
 def _add(points: _NewPoints, series: Series, step: int, value: float | None) -> None:

@@ -452,3 +452,37 @@ def test_a_replaced_head_is_orphaned_unless_it_moves_at_most_steps(run, every, r
         optimizer.step()
     """
     assert run(TORCH, program).rules == rules
+
+
+def test_a_total_that_a_slower_backward_uses_is_not_noted_as_unused(run):
+    program = """
+    slow, fast = nn.Linear(4, 1), nn.Linear(4, 1)
+    for_slow, for_fast = (torch.optim.SGD(net.parameters(), 0.01) for net in (slow, fast))
+    for turn in range(3):
+        total = 0
+        for x in torch.randn(20, 8, 4):
+            total = total + F.mse_loss(slow(x), x[:, :1])
+            for_fast.zero_grad()
+            F.mse_loss(fast(x), x[:, :1]).backward()
+            for_fast.step()
+        for_slow.zero_grad()
+        total.backward()
+        for_slow.step()
+    """
+    assert not run(TORCH, program).report.findings
+
+
+def test_models_that_accumulate_in_turns_each_get_whole_sums_on_their_curves(run):
+    program = """
+    nets = [nn.Linear(4, 1) for _ in range(3)]
+    optimizers = [torch.optim.SGD(net.parameters(), 1e-4) for net in nets]
+    for index in range(420):
+        for net, optimizer, length in zip(nets, optimizers, (2, 3, 7)):
+            ((1e-3 * net(torch.ones(4)).square().mean() + 1) / length).backward()
+            if index % length == length - 1:
+                optimizer.step()
+                optimizer.zero_grad()
+    """
+    curves = run(TORCH, program).report.history.loss
+    assert sorted(sum(bucket.size for bucket in series.buckets) for series in curves) == [60, 140, 210]
+    assert min(bucket.low for series in curves for bucket in series.buckets) > 0.99

@@ -233,4 +233,9 @@ class UnusedLoss(Rule):
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        yield from {draft.site.file_line: draft for drafts in self._drafts.values() for draft in drafts}.values()
+        """Yield the drafts, except a note on a loss that a `backward()` which ran in no trace may have used."""
+        drafts = [draft for of_trace in self._drafts.values() for draft in of_trace]
+        untraced = [source for source in self.ledger.sites() if drafts and source.site not in self._sites]
+        trained = {leaf for source in untraced for leaf in source.trained}
+        standing = (draft for draft in drafts if draft.severity != "note" or trained.isdisjoint(draft.leaves))
+        yield from {draft.site.file_line: draft for draft in standing}.values()
