@@ -18,11 +18,11 @@ def found(outcome):
     return [(finding.rule, finding.severity) for finding in outcome.report.findings]
 
 
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(("count", "steps", "severity"), [(1, 60, "warning"), (3, 60, "note"), (3, 120, "note")])
 @pytest.mark.parametrize("skip", ["continue", "optimizer.zero_grad()"])
-def test_a_model_that_stops_training_is_a_note(run, count, skip):
+def test_a_model_that_stops_training_is_a_note_only_among_others(run, count, steps, severity, skip):
     loop = f"""
-        for step in range(60):
+        for step in range({steps}):
             for i, (net, optimizer) in enumerate(zip(nets, optimizers)):
                 backward(net)
                 if step >= 10 + 40 * i:
@@ -30,8 +30,8 @@ def test_a_model_that_stops_training_is_a_note(run, count, skip):
                 optimizer.step()
     """
     outcome = run(MODEL, NETS.format(count=count), loop)
-    assert found(outcome) == [("discarded-grad", "note")]
-    assert outcome.report.findings[0].help.startswith("nothing, if")
+    assert found(outcome) == [("discarded-grad", severity)]
+    assert outcome.report.findings[0].help.startswith("nothing, if") == (severity == "note")
 
 
 @pytest.mark.parametrize("choices", [4, 3], ids=["all win", "one never wins"])

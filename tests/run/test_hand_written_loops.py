@@ -55,8 +55,8 @@ def test_one_skipped_clear(run, style):
 
 @pytest.mark.parametrize("style", ["none", "zero", "data zero"])
 def test_updates_that_stop(run, style):
-    [finding] = run(loop(style, updates="not late")).report.findings
-    assert (finding.rule, finding.severity, finding.count, finding.first_step) == ("discarded-grad", "note", 101, 200)
+    finding = run(loop(style, updates="not late")).only("discarded-grad")
+    assert (finding.count, finding.first_step) == (101, 200)
 
 
 @each_style

@@ -5,8 +5,8 @@ wasted passes of each `backward()` line, and reports them only if the waste recu
 run, with a fixed period, or in most passes. It also reports a model of which no pass was ever applied. A pass that
 `zero_grad()` takes from only some tensors before their step counts too, but only in an unbroken run.
 
-A program that chooses its updates by the data wastes passes too. Its waste has no period, or is all that is left of a
-model's training, so those two kinds are notes.
+A program that chooses its updates by the data wastes passes too. Its waste has no period, or is all that is left of one
+model's training among several, so those two kinds are notes.
 
 The engine calls the `@on` methods as the program runs, and `verdicts` each time that it collects findings. A *draft* is
 a finding in the making. A *cohort* is the ledger's record of leaf tensors that share one history. A pass's `source`
@@ -180,7 +180,7 @@ class DiscardedGrad(Rule):
         A pass counts as used if any of its gradient was read, clipped, applied or open to a hook. The loss must recur
         until the run ends, so a warm-up and an occasional guard are silent. A guard with a fixed period looks like a
         bug, and so does a model that is kept from learning as a control. It is a note where only a few passes are lost,
-        where they are lost at irregular times, and where a model that did train has stopped.
+        where they are lost at irregular times, and where some of the models that one line trains have stopped.
     """
     evidence = """
         How many of that line's backward passes were thrown away.
@@ -331,7 +331,8 @@ def _severity(waste: _Waste, recurrence: _Recurrence, is_step_wasted: bool, is_c
         has_stepped_in_vain = not run.cohort.counts.updates and (is_step_wasted or run.cohort.is_stepped)
         if run.has_training_gone_on or has_stepped_in_vain:
             return "warning"
-    return "note"
+    has_all_training_stopped = len(recurrence.regular_runs) == 1 and len(waste.models) == 1
+    return "warning" if has_all_training_stopped else "note"
 
 
 def _joined(*drafts: Draft) -> Draft:
