@@ -178,6 +178,8 @@ def test_the_page_marks_it_on_the_curves(visit, run):
 
 @pytest.mark.parametrize(("loop", "count"), [("shuffled", 1), ("accumulation, read ahead", 4)])
 def test_a_capture_replays_to_the_same_loss(run, tmp_path, on_host, loop, count):
+    if "read ahead" in loop:
+        need_saved_tensors()
     outcome = run(DATA, FAULTS["target"], LOOPS[loop], capture=tmp_path / "incidents")
     [incident], model = outcome.report.incidents, outcome.variables["model"]
     saved = torch.load(incident.capture, weights_only=True)
