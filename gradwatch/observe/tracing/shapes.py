@@ -31,7 +31,8 @@ from gradwatch.observe.tracing.spans import Span
 
 _MOST_SHAPES = 8
 """This many traced graphs are kept for each `backward()` line."""
-MOST_PASS_STARTS = 1024
+MOST_PASS_STARTS = 512
+"""This is room for the few dozen passes that `retained-graph` needs, of each of 16 models that train in turns."""
 _MOST_RECENT = 4
 _MOST_SITES = 64
 _SHORTEST_RUN = 3
