@@ -114,6 +114,20 @@ def test_ignored_options(run, options, name):
     assert name in finding.message and name in finding.location.source
 
 
+@pytest.mark.slow
+def test_an_ignored_option_is_found_after_many_optimizers_have_come_and_gone(run):
+    program = """
+    for step in range(2500):
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        if step >= 2200:
+            optimizer.lr = 0.5
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+    """
+    assert "optimizer.lr = 0.5" in run(MODEL, program).only("ignored-option").location.source
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -125,6 +125,12 @@ class IgnoredOption(Rule):
         done = steps_done(self.ledger, record.leaves)
         last_ok_step = self._checked_after.get(event.optimizer, 0) if record.steps else done
         self._checked_after[event.optimizer] = done
+        # The names of an optimizer that has been freed can no longer come to disagree, so they make room for others.
+        self._names = {
+            optimizer: names
+            for optimizer, names in self._names.items()
+            if any(history.record.is_alive or history.disagrees for history in names.values())
+        }
         odd_options = list(find_odd_options(event))
         if event.optimizer not in self._names and (not odd_options or len(self._names) >= _MOST_OPTIMIZERS):
             return
