@@ -198,12 +198,11 @@ def test_a_capture_holds_both_batches_where_it_is_not_known_which_was_used(run, 
 
 
 def test_training_goes_on_when_a_capture_does_not_fit(tmp_path):
-    # Under the limit, Python would cut a module's cached bytecode short, and later tests could not import it.
-    limit = (
-        "import resource, sys\nsys.dont_write_bytecode = True\nresource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))"
-    )
+    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))"
     samples.write(tmp_path, f"{DATA}{FAULTS['target']}\n{limit}\n{LOOPS['shuffled']}\nprint('done')")
-    result = samples.command(tmp_path, "run", "--capture", "saved", "train.py")
+    # Under the limit, Python would cut a module's cached bytecode short, and later tests could not import it.
+    env = {"PYTHONDONTWRITEBYTECODE": "1"}
+    result = samples.command(tmp_path, "run", "--capture", "saved", "train.py", env=env)
     assert (result.stdout, result.returncode, os.listdir(tmp_path / "saved")) == ("done\n", 0, [])
     assert "step 150 could not be captured" in result.stderr
 
