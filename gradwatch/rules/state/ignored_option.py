@@ -21,6 +21,7 @@ from gradwatch.ledger.records import OptimizerRecord
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.bounded import BoundedDict
+from gradwatch.model.events import OptimizerDied
 from gradwatch.model.state_events import OptionsChecked
 from gradwatch.model.subjects import NOWHERE, Optimizer, Site
 from gradwatch.rules.common.queries import steps_done
@@ -125,12 +126,6 @@ class IgnoredOption(Rule):
         done = steps_done(self.ledger, record.leaves)
         last_ok_step = self._checked_after.get(event.optimizer, 0) if record.steps else done
         self._checked_after[event.optimizer] = done
-        # The names of an optimizer that has been freed can no longer come to disagree, so they make room for others.
-        self._names = {
-            optimizer: names
-            for optimizer, names in self._names.items()
-            if any(history.record.is_alive or history.disagrees for history in names.values())
-        }
         odd_options = list(find_odd_options(event))
         if event.optimizer not in self._names and (not odd_options or len(self._names) >= _MOST_OPTIMIZERS):
             return
@@ -145,6 +140,13 @@ class IgnoredOption(Rule):
                 history.last_ok_step = last_ok_step
             current[odd.holder, odd.name] = history
         self._names[event.optimizer] = current
+
+    @on(OptimizerDied)
+    def freed(self, event: OptimizerDied) -> None:
+        """Forget a freed optimizer whose names all agree, since they can no longer come to disagree."""
+        names = self._names.get(event.optimizer)
+        if names is not None and not any(history.disagrees for history in names.values()):
+            del self._names[event.optimizer]
 
     def _is_ignored(self, history: _OddName) -> bool:
         """Return whether the odd name's value has no effect.
