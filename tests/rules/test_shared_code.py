@@ -376,6 +376,13 @@ def test_a_slot_for_each_client_grows_only_if_it_is_a_running_total(run, keep, s
     assert (finding.rule, finding.severity) == ("retained-graph", severity)
 
 
+def test_kept_graphs_are_found_and_counted_in_one_of_many_models(run):
+    learners = "Learner(1, keeps=index == 1) for index in range(27)"
+    finding = run(TORCH, LEARNERS.format(learners=learners)).only("retained-graph")
+    assert list(finding.tensors) == ["learners[1].history"]
+    assert finding.count == finding.first_step - 1
+
+
 @pytest.mark.parametrize("passes", [37, 39, 40])
 def test_an_unfinished_accumulation_is_no_point_of_the_curve(run, passes):
     program = f"""

@@ -10,6 +10,7 @@ searching ends once a variable holds so many nodes that it would take too long.
 from __future__ import annotations
 
 import bisect
+import math
 import weakref
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
@@ -23,7 +24,6 @@ from gradwatch.model.probe_events import GraphHolder, GraphsHeld
 from gradwatch.observe import graph, private, values
 from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.probes.probe import Probe, Trigger
-from gradwatch.observe.tracing.shapes import MOST_PASS_STARTS
 from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
@@ -70,8 +70,11 @@ class Retention(Probe):
     def before_backward(self, running: RunningPass) -> None:
         if self._is_too_slow:
             return
-        number, marked = running.number, self._marked
-        self._routine_search_at = max(self._routine_search_at, len(self.observer.registry.leaves) // _LEAVES_PER_PASS)
+        number, marked, leaves = running.number, self._marked, len(self.observer.registry.leaves)
+        # Leaves that have been updated before are a model's, and those that the pass does not reach may be others'.
+        if any(tracked.is_stepped or tracked.updated_at for tracked in running.group.tracked):
+            self.observer.shapes.make_room_for(models=math.ceil(leaves / len(running.group.tracked)))
+        self._routine_search_at = max(self._routine_search_at, leaves // _LEAVES_PER_PASS)
         is_alive = marked is not None and marked.marker() is not None
         is_old = marked is not None and number >= marked.search_at
         if number >= self._routine_search_at:
@@ -108,7 +111,7 @@ class Retention(Probe):
         own = [start for start in shapes.pass_starts if not leaves.isdisjoint(start.leaves)]
         # Autograd numbers its nodes in sequence, so a node was made for the first pass that began after its number.
         starts = [start.number for start in own]
-        first_known = int(len(shapes.pass_starts) == MOST_PASS_STARTS)  # once that is full, older passes look like one
+        first_known = int(shapes.has_forgotten_passes)  # those that are forgotten look like one
         pass_of = {node: bisect.bisect(starts, private.sequence_number(node)) for node in held_graph.nodes}
         kept = [node for node, index in pass_of.items() if first_known <= index < len(starts)]
         passes = len({pass_of[node] for node in kept})

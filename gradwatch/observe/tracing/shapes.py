@@ -31,8 +31,9 @@ from gradwatch.observe.tracing.spans import Span
 
 _MOST_SHAPES = 8
 """This many traced graphs are kept for each `backward()` line."""
-MOST_PASS_STARTS = 512
-"""This is room for the few dozen passes that `retained-graph` needs, of each of 16 models that train in turns."""
+_PASS_STARTS_PER_MODEL = 512
+_MOST_PASS_STARTS = 2048
+"""This is room for the few dozen passes that `retained-graph` needs, of each of 50 models that train in turns."""
 _MOST_RECENT = 4
 _MOST_SITES = 64
 _SHORTEST_RUN = 3
@@ -86,10 +87,23 @@ class Shapes:
     def __init__(self) -> None:
         self.recent: deque[GraphShape] = deque(maxlen=_MOST_RECENT)
         """These are the shapes of the latest passes that have ended."""
-        self.pass_starts: deque[PassStart] = deque(maxlen=MOST_PASS_STARTS)
+        self.pass_starts: deque[PassStart] = deque(maxlen=_PASS_STARTS_PER_MODEL)
         """These are the latest backward passes, leaving out those that keep their graph. The probes tell from them
         whether a node was made before or after a pass."""
+        self._was_full = False
         self._traced = BoundedDict[Line, deque[TracedGraph]](_MOST_SITES)
+
+    @property
+    def has_forgotten_passes(self) -> bool:
+        """Return whether there may have been passes before the first of `pass_starts`."""
+        return self._was_full or len(self.pass_starts) == self.pass_starts.maxlen
+
+    def make_room_for(self, models: int) -> None:
+        """Remember more passes from now on if this many models share them."""
+        room = min(models * _PASS_STARTS_PER_MODEL, _MOST_PASS_STARTS)
+        if room > (self.pass_starts.maxlen or 0):
+            self._was_full = self.has_forgotten_passes
+            self.pass_starts = deque(self.pass_starts, room)
 
     def traced_alike(self, shape: GraphShape) -> TracedGraph | None:
         """Return the traced pass from the same line that has this very shape, if there is one."""
